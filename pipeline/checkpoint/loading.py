@@ -1,0 +1,188 @@
+"""Checkpoints as transformers models, on the best device that holds them."""
+
+import copy
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+import transformers
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from pipeline.checkpoint import values
+from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.layout import BLOCK, Layout, read_layout
+from pipeline.checkpoint.packing import quantized_layers, read_layer
+from pipeline.errors import BadInput
+
+Model = Any  # transformers.PreTrainedModel
+
+WORKSPACE_BYTES = 3 * 2**30
+
+
+def device_for(compute: Compute) -> torch.device:
+    """Choose the device, and hold this process to its share of it."""
+    if not compute.gpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if compute.max_bytes:
+        total = torch.cuda.get_device_properties(0).total_memory
+        context = 2**29  # what CUDA holds outside torch's allocator
+        torch.cuda.set_per_process_memory_fraction(min(1, (compute.max_bytes - context) / total))
+    return torch.device("cuda", 0)
+
+
+def room(compute: Compute) -> int:
+    """Bytes that this process can still take on the GPU."""
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0]
+    return (
+        min(free, compute.max_bytes - torch.cuda.memory_reserved()) if compute.max_bytes else free
+    )
+
+
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    floats = [slot for slot in checkpoint.tensors.values() if slot.dtype in ("BF16", "F16", "F32")]
+    if floats:
+        return values.DTYPES[max(floats, key=lambda slot: slot.size).dtype]
+    dtype: torch.dtype = getattr(torch, checkpoint.config.dtype or "float32")
+    return dtype
+
+
+def working_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    """Most CPUs multiply 16-bit matrices many times slower than 32-bit ones."""
+    small = checkpoint.weights_bytes < 4 * 2**30
+    return torch.float32 if device.type == "cpu" and small else stored_dtype(checkpoint)
+
+
+def hf_config(checkpoint: Checkpoint, trust: bool) -> Any:
+    family = checkpoint.config.raw.get("model_type")
+    if family not in transformers.CONFIG_MAPPING and not trust:
+        raise BadInput(
+            f"transformers {transformers.__version__} doesn't know the model type {family!r} in "
+            f"{checkpoint.folder}. If the model brings its own code, allow it with "
+            "trust_remote_code."
+        )
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust)
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
+    return config
+
+
+def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
+    vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if checkpoint.config.is_multimodal and vision:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def skeleton(checkpoint: Checkpoint, trust: bool) -> Model:
+    """The model's modules with no weights."""
+    config = hf_config(checkpoint, trust)
+    with torch.device("meta"):
+        return auto_class(checkpoint, config).from_config(config, trust_remote_code=trust)
+
+
+def runtime_names(model: Model, stored: list[str]) -> dict[str, str]:
+    """The name that transformers gives each stored tensor. Fused experts share one."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, WeightConverter)]
+    known = model.state_dict()
+    names = {}
+    for name in stored:
+        renamed, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        names[name] = name if name in known and renamed not in known else renamed
+    return names
+
+
+def _round_input(layout: Layout, static: Tensor | None, _: object, args: Any) -> tuple[Tensor]:
+    """Round activations as the serving kernel will."""
+    inputs = args[0].float()
+    top = 448.0 if layout.number == "float" else 127.0
+    grouped = layout.activations == "group" and inputs.shape[-1] % BLOCK == 0
+    parts = inputs.unflatten(-1, (-1, BLOCK)) if grouped else inputs
+    if static is not None:
+        scale = static.to(parts)
+    else:
+        peak = parts.abs().max() if layout.activations == "tensor" else parts.abs().amax(-1, True)
+        scale = (peak / top).clamp(min=1e-12)
+    scaled = (parts / scale).clamp(-top, top)
+    rounded = scaled.to(torch.float8_e4m3fn).float() if layout.number == "float" else scaled.round()
+    return ((rounded * scale).reshape(inputs.shape).to(args[0].dtype),)
+
+
+@dataclass(frozen=True)
+class _Unpacked:
+    weights: dict[str, Tensor]
+    input_scales: dict[str, Tensor | None]
+
+
+def _unpack(model: Checkpoint, layout: Layout, dtype: torch.dtype, on: torch.device) -> _Unpacked:
+    slots = {k: v for k, v in model.tensors.items() if not re.search(r"\.[kvq]_scale$", k)}
+    unpacked = _Unpacked({}, {})
+    for module, names in quantized_layers(slots).items():
+        parts = {name: values.read(slots.pop(f"{module}.{name}")).to(on) for name in names}
+        layer = read_layer(parts, layout)
+        unpacked.weights[f"{module}.weight"] = layer.dense(layout).to(dtype).cpu()
+        unpacked.input_scales[f"{module}.weight"] = layer.input_scale
+    unpacked.weights.update({name: values.read(slot) for name, slot in slots.items()})
+    return unpacked
+
+
+def load_model(
+    folder: Path, compute: Compute, dtype: torch.dtype | None = None, *, strict: bool = True
+) -> Model:
+    """Load onto the CPU. Quantized layers are unpacked from the very bytes that vLLM will read."""
+    checkpoint, device, trust = Checkpoint(folder), device_for(compute), compute.trust_remote_code
+    if not checkpoint.weight_files:
+        raise BadInput(f"{folder} holds no weights.")
+    config, layout = hf_config(checkpoint, trust), read_layout(checkpoint.config)
+    dtype = dtype or working_dtype(checkpoint, device)
+    options = {"config": copy.deepcopy(config), "dtype": dtype, "output_loading_info": True}
+    if layout is None:
+        loader = auto_class(checkpoint, config).from_pretrained
+        model, report = loader(folder, trust_remote_code=trust, **options)
+    else:
+        unpacked = _unpack(checkpoint, layout, dtype, device)
+        loader = type(skeleton(checkpoint, trust)).from_pretrained
+        model, report = loader(None, state_dict=unpacked.weights, **options)
+        modules = dict(model.named_modules())
+        for stored, name in runtime_names(model, list(unpacked.input_scales)).items():
+            if layout.activations and name.endswith(".weight"):
+                hook = partial(_round_input, layout, unpacked.input_scales[stored])
+                modules[name.removesuffix(".weight")].register_forward_pre_hook(hook)
+    if strict and (missing := sorted(report["missing_keys"])):
+        raise BadInput(f"{folder} lacks {len(missing)} of the model's tensors, first {missing[0]}.")
+    return model.eval().requires_grad_(False)
+
+
+def place(model: Model, compute: Compute, share: float = 1.0) -> Model:
+    """Move to the GPU what fits in `share` of its room; the other layers visit when they run."""
+    device = device_for(compute)
+    if device.type == "cpu":
+        return model
+    budget = int((room(compute) - WORKSPACE_BYTES) * share)
+    if model.get_memory_footprint() <= budget:
+        return model.to(device)
+    return offload(model, device, budget)
+
+
+def offload(model: Model, device: torch.device, budget: int) -> Model:
+    blocks = set(model._no_split_modules or ())
+    layers = [module for module in model.modules() if type(module).__name__ in blocks]
+    excess = model.get_memory_footprint() - budget
+    for layer in layers:
+        if excess <= 0:
+            break
+        excess -= sum(weight.nbytes for weight in layer.parameters())
+        accelerate.cpu_offload(layer, device, preload_module_classes=list(blocks))
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.is_meta:
+            tensor.data = tensor.data.to(device)
+    return model

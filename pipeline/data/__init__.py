@@ -1,0 +1,1 @@
+"""The user's text: any common file, any common row shape, split with no overlap."""

@@ -1,0 +1,66 @@
+"""Batched decoding that ignores the model's own generation config."""
+
+from collections.abc import Sequence
+
+import torch
+
+from pipeline import progress
+from pipeline.checkpoint.loading import Model
+
+BATCH_TOKENS = 2**15  # bounds the KV cache
+
+
+@torch.no_grad()
+def _decode(
+    model: Model,
+    prompts: list[list[int]],
+    limit: int,
+    sample: bool,
+    stops: Sequence[int],
+    banned: Sequence[int],
+    known: int | None,
+) -> list[list[int]]:
+    device, width = model.get_input_embeddings().weight.device, max(map(len, prompts))
+    ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+    answers: list[list[int]] = [[] for _ in prompts]
+    cache = None
+    for _ in progress.track(range(limit), "writing"):
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output = model(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=positions,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        cache, logits = output.past_key_values, output.logits[:, -1, :known].float()
+        logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
+        ids = torch.multinomial(logits.softmax(-1), 1) if sample else logits.argmax(-1, True)
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        for answer, token in zip(answers, ids[:, 0].tolist(), strict=True):
+            if not answer or answer[-1] not in stops:
+                answer.append(token)
+        if all(answer[-1] in stops for answer in answers):
+            break
+    return answers
+
+
+def generate(
+    model: Model,
+    prompts: list[list[int]],
+    limit: int,
+    *,
+    sample: bool = False,
+    stops: Sequence[int] = (),
+    banned: Sequence[int] = (),
+    known: int | None = None,
+) -> list[list[int]]:
+    """An answer ends with its stop token, if it reached one. Only the first `known` ids appear."""
+    size = max(1, BATCH_TOKENS // (max(map(len, prompts)) + limit))
+    return [
+        answer
+        for at in range(0, len(prompts), size)
+        for answer in _decode(model, prompts[at : at + size], limit, sample, stops, banned, known)
+    ]

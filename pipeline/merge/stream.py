@@ -1,0 +1,145 @@
+"""Write the merged weights a block of rows at a time, so that memory stays flat."""
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pipeline import progress
+from pipeline.checkpoint import values
+from pipeline.checkpoint.folder import SINGLE, write_index
+from pipeline.checkpoint.tensors import Slot, copy_tensor, create_shard, spans
+from pipeline.errors import BadInput
+from pipeline.merge.arithmetic import RowMerger, expert_updates
+from pipeline.merge.edits import Edit
+from pipeline.merge.plan import MergePlan
+
+BLOCK_VALUES = 2**21
+MAX_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Squared norms: of the exact update, and of what storing the sum changed."""
+
+    update: float = 0.0
+    error: float = 0.0
+
+    def __add__(self, other: "Rounding") -> "Rounding":
+        return Rounding(self.update + other.update, self.error + other.error)
+
+    @property
+    def lost(self) -> float:
+        return math.sqrt(self.error / self.update) if self.update else 0.0
+
+
+def _store(name: str, target: Slot, start: int, before: Tensor, exact: Tensor) -> Rounding:
+    """Round once and write. `before` is used up as scratch space."""
+    rounded = exact.to(values.DTYPES[target.dtype])
+    values.write(target, rounded, start)
+    scratch = before.sub_(exact).view(-1)
+    update = float(scratch @ scratch)
+    before.copy_(rounded).sub_(exact)
+    error = float(scratch @ scratch)
+    if not math.isfinite(update + error):
+        raise BadInput(
+            f"{name} is not finite in {target.dtype} after merging. Either the base is damaged "
+            "(run `tuneship check`), or the update overflows: use a bfloat16 base."
+        )
+    return Rounding(update, error)
+
+
+def _merge_tensor(name: str, source: Slot, target: Slot, edit: Edit, transposed: bool) -> Rounding:
+    is_bias = len(target.shape) < 2
+    mergers = [] if is_bias else [RowMerger(lora, transposed) for lora in edit.loras]
+    whole = edit.whole.load() if edit.whole else None
+    height, width = target.shape[0], math.prod(target.shape[1:])
+    at_once = is_bias or any(merger.by_columns for merger in mergers)
+    step = height if at_once else min(height, max(1, BLOCK_VALUES // width))
+    buffers = torch.empty(2, step, *target.shape[1:])
+    rounding = Rounding()
+    for start, end in spans(height, step):
+        before, exact = buffers[:, : end - start]
+        before.copy_(values.read(source, (start, end)) if whole is None else whole[start:end])
+        for indices, part in edit.rows:
+            for row, trained in zip(indices, part.load(), strict=True):
+                if start <= row < end:
+                    before[row - start] = trained
+        exact.copy_(before)
+        for merger in mergers:
+            merger.merge(exact, start)
+        for lora in edit.loras:
+            if is_bias and lora.bias:
+                exact += lora.bias.load().float() * lora.scale
+        stored = _store(name, target, start, before, exact)
+        rounding += stored if edit.loras else Rounding()
+    return rounding
+
+
+def _create_shards(plan: MergePlan, out: Path) -> dict[str, Slot]:
+    base, shards = plan.base, plan.base.checkpoint.shards
+    contents: dict[Path, dict[str, tuple[str, tuple[int, ...]]]] = {shard: {} for shard in shards}
+    for name, shape in plan.shapes().items():
+        source = base.checkpoint.tensors[base.source(name)]
+        contents[source.file][name] = (source.dtype, shape)
+    slots: dict[str, Slot] = {}
+    for number, tensors in enumerate(contents.values(), 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
+        slots |= create_shard(out / file, tensors)
+    write_index(out, slots)
+    return slots
+
+
+def _across_shards(slots: dict[str, Slot]) -> list[str]:
+    """Take turns between files: most file systems let only one thread write to each."""
+    files: dict[Path, list[str]] = {}
+    for name in sorted(slots, key=lambda name: -slots[name].size):
+        files.setdefault(slots[name].file, []).append(name)
+    return [name for turn in zip_longest(*files.values()) for name in turn if name]
+
+
+@contextmanager
+def _workers() -> Iterator[ThreadPoolExecutor]:
+    threads = torch.get_num_threads()
+    count = min(MAX_THREADS, os.cpu_count() or 1)
+    pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def write_weights(plan: MergePlan, out: Path) -> Rounding:
+    base, sources = plan.base, plan.base.checkpoint.tensors
+    targets = _create_shards(plan, out)
+    fused = {n: e for n, e in plan.edits.items() if e.loras and len(base.shape(n)) == 3}
+    experts = {piece for name in fused for piece in base.pieces[name]}
+    if clash := next((n for n in experts if n in plan.edits and n not in fused), None):
+        raise BadInput(f"{clash} is adapted both alone and with its fused experts. Merge in turn.")
+
+    def write(name: str) -> Rounding:
+        source = sources[base.source(name)]
+        if name not in plan.edits:
+            copy_tensor(source, targets[name])
+            return Rounding()
+        edit = plan.edits[name]
+        return _merge_tensor(name, source, targets[name], edit, base.is_transposed(name))
+
+    rounding = Rounding()
+    with _workers() as pool:
+        jobs = [pool.submit(write, n) for n in _across_shards(targets) if n not in experts]
+        for job in progress.track(jobs, "tensors"):
+            rounding += job.result()
+    for name, edit in progress.track(fused.items(), "experts"):
+        for piece, update in expert_updates(base, name, edit.loras).items():
+            before = values.read(sources[piece]).float()
+            rounding += _store(piece, targets[piece], 0, before, before + update)
+    return rounding

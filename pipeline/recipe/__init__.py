@@ -1,0 +1,32 @@
+"""What the user asks for: the recipe's schema, and reading one from YAML."""
+
+from pipeline.recipe.load import load_recipe, validated
+from pipeline.recipe.schema import (
+    Adapter,
+    Calibration,
+    EngineSettings,
+    Flags,
+    Format,
+    Prebuilt,
+    Quality,
+    Recipe,
+    Slo,
+    Tuning,
+    Workload,
+)
+
+__all__ = [
+    "Adapter",
+    "Calibration",
+    "EngineSettings",
+    "Flags",
+    "Format",
+    "Prebuilt",
+    "Quality",
+    "Recipe",
+    "Slo",
+    "Tuning",
+    "Workload",
+    "load_recipe",
+    "validated",
+]

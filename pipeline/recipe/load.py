@@ -1,0 +1,119 @@
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from pipeline.errors import BadInput
+from pipeline.files import read_text
+from pipeline.recipe.schema import Prebuilt, Recipe
+
+M = TypeVar("M", bound=BaseModel)
+
+MAX_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML lets the later of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value} is given twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise BadInput(f"{origin}, line {line}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise BadInput(f"{origin} is not valid YAML: {error}") from None
+
+
+def _override(document: dict[Any, Any], setting: str) -> None:
+    path, equals, value = setting.partition("=")
+    if not equals or not path:
+        raise BadInput(f"--set {setting}: expected key=value, as in workload.slo.ttft_ms=300.")
+    section = document
+    for depth, name in enumerate(keys := path.split("."), 1):
+        key = next((k for k in section if str(k).lower() == name.lower()), name)
+        if depth == len(keys):
+            section[key] = _parse(value, f"--set {path}")
+        elif section.get(key) is None:
+            section[key] = section = {}
+        elif not isinstance(section := section[key], dict):
+            raise BadInput(f"--set {setting}: {name} is a value, not a section.")
+
+
+def validated(kind: type[M], document: Any, origin: str) -> M:
+    try:
+        return kind.model_validate(document)
+    except ValidationError as failure:
+        lines = []
+        for error in failure.errors():
+            # A union's branches appear in the location under their type names.
+            parts = [str(part) for part in error["loc"]]
+            where = ".".join(part for part in parts if "[" not in part and part == part.lower())
+            if error["type"] == "model_type" and "Prebuilt" in str(error["loc"]):
+                continue
+            found = error["input"]
+            quoted = isinstance(found, str | int | float) and error["type"] != "value_error"
+            problem = error["msg"].removeprefix("Value error, ")
+            lines.append(f"{where}: " * bool(where) + problem + f" (found {found!r})" * quoted)
+        raise BadInput("\n".join(f"{origin}: {line}" for line in lines)) from None
+
+
+def _anchored(recipe: Recipe, folder: Path) -> Recipe:
+    def source(name: str) -> str:
+        """A name that exists beside the recipe, or can only be a path, is one."""
+        path = folder / Path(name).expanduser()
+        if not path.exists() and "\\" in name:
+            path = folder / name.replace("\\", "/")
+        is_path = path.exists() or name.startswith((".", "/", "~"))
+        return str(path.resolve()) if is_path else name
+
+    def moved(section: M, key: str) -> M:
+        value = getattr(section, key)
+        return section.model_copy(update={key: value and source(value)})
+
+    def place(target: str) -> str:
+        return target if "://" in target else str((folder / Path(target).expanduser()).resolve())
+
+    engine = recipe.engine
+    if engine.command and "/" in engine.command[0]:
+        program = str((folder / Path(engine.command[0]).expanduser()).absolute())
+        engine = engine.model_copy(update={"command": (program, *engine.command[1:])})
+    return moved(moved(recipe, "base"), "data").model_copy(
+        update={
+            "adapters": tuple(moved(adapter, "path") for adapter in recipe.adapters),
+            "candidates": recipe.candidates
+            and tuple(
+                moved(one, "path") if isinstance(one, Prebuilt) else one
+                for one in recipe.candidates
+            ),
+            "calibration": moved(recipe.calibration, "general_data"),
+            "engine": engine,
+            "publish": recipe.publish and tuple(map(place, recipe.publish)),
+        }
+    )
+
+
+def load_recipe(path: Path | str, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe, apply `key=value` overrides, and anchor its paths at its folder."""
+    path = Path(path)
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{path} is larger than 1 MiB, so it is no recipe.")
+    document = _parse(read_text(path), str(path))
+    if not isinstance(document, dict):
+        raise BadInput(f"{path} must hold keys such as name and base. `tuneship init` writes one.")
+    for setting in overrides:
+        _override(document, setting)
+    return _anchored(validated(Recipe, document, str(path)), path.parent)
