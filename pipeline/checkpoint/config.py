@@ -37,6 +37,8 @@ CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"head_dim": 128},
     "mixtral": {"rope_theta": 1e6},
 }
+# Their activations overflow float16.
+NEEDS_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "head_dim")
 
 

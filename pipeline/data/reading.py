@@ -4,7 +4,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,18 @@ HUB_DATA = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]*))?(:(?
 Located = Iterator[tuple[str, Any]]
 
 
-def _json(path: Path) -> Located:
+@dataclass(frozen=True)
+class Columns:
+    """The columns that a caller understands."""
+
+    known: Callable[[Iterable[Any]], bool]
+    examples: str
+
+
+TEXT_COLUMNS = Columns(is_header, "text, prompt and completion, or question and answer")
+
+
+def _json(path: Path, columns: Columns) -> Located:
     """One decoder for JSON and JSON Lines: values follow each other, whatever lies between."""
     text, decoder, space = read_text(path), json.JSONDecoder(), re.compile(r"\s*")
     documents, position, line = [], 0, 1
@@ -39,7 +51,7 @@ def _json(path: Path) -> Located:
         line += text.count("\n", start, position)
     if len(documents) == 1:
         only = documents[0][1]
-        if isinstance(only, dict) and not is_header(only):
+        if isinstance(only, dict) and not columns.known(only):
             lists = [value for value in only.values() if isinstance(value, list)]
             only = lists[0] if len(lists) == 1 else only
         if isinstance(only, list):
@@ -51,14 +63,14 @@ def _numbered(rows: Iterable[Any]) -> Located:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _table(path: Path) -> Located:
+def _table(path: Path, columns: Columns) -> Located:
     """The separator is the one under which an early line names columns that we know."""
     text = read_text(path)
     csv.field_size_limit(MAX_BYTES - 1)
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
         try:
-            header = next(filter(is_header, islice(reader, HEADER_WITHIN)), None)
+            header = next(filter(columns.known, islice(reader, HEADER_WITHIN)), None)
         except csv.Error:
             continue
         if header:
@@ -66,7 +78,7 @@ def _table(path: Path) -> Located:
     else:
         raise BadInput(
             f"{path}: none of its first {HEADER_WITHIN} lines names columns that tuneship knows, "
-            "such as text, prompt and completion, or question and answer."
+            f"such as {columns.examples}."
         )
     try:
         for cells in reader:
@@ -78,7 +90,7 @@ def _table(path: Path) -> Located:
         raise BadInput(f"{path}, line {reader.line_num}: {error}.") from None
 
 
-def _parquet(path: Path) -> Located:
+def _parquet(path: Path, _: Columns) -> Located:
     import pyarrow.parquet
 
     try:
@@ -87,7 +99,7 @@ def _parquet(path: Path) -> Located:
         raise BadInput(f"{path} is not a Parquet file: {error}") from None
 
 
-def _text(path: Path) -> Located:
+def _text(path: Path, _: Columns) -> Located:
     """Paragraphs between empty lines; where there are none, lines."""
     text = read_text(path).strip()
     paragraphs = re.split(r"\n\s*\n", text)
@@ -111,7 +123,7 @@ def _hub(name: str) -> Located:
         raise EnvironmentFailure(f"The hub did not deliver the data set {name}: {error}") from None
 
 
-def _rows(name: str) -> Located:
+def read_rows(name: str, columns: Columns) -> Located:
     path = Path(name)
     if path.is_dir():
         raise BadInput(f"{path} is a folder. Name one data file in it.")
@@ -124,12 +136,12 @@ def _rows(name: str) -> Located:
     )
     if path.suffix.lower() not in readers:
         raise BadInput(f"{path}: expected one of {', '.join(SUFFIXES)}.")
-    return readers[path.suffix.lower()](path)
+    return readers[path.suffix.lower()](path, columns)
 
 
 def read_examples(name: str | Path) -> list[Example]:
     examples = []
-    for place, row in _rows(str(name)):
+    for place, row in read_rows(str(name), TEXT_COLUMNS):
         try:
             if example := example_from(row):
                 examples.append(example)

@@ -100,6 +100,7 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
                 for one in recipe.candidates
             ),
             "calibration": moved(recipe.calibration, "general_data"),
+            "workload": moved(recipe.workload, "trace"),
             "engine": engine,
             "publish": recipe.publish and tuple(map(place, recipe.publish)),
         }

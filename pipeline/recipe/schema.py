@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -21,6 +22,10 @@ OURS = {"model", "host", "port", "served-model-name", "config", "uds"}
 
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _key(spelled: Any) -> str:
+    return str(spelled).strip().lower().replace("-", "_")
 
 
 def _listed(value: Any) -> Any:
@@ -69,7 +74,7 @@ class Section(Record):
             return given
         keyed: dict[str, Any] = {}
         for spelled, value in given.items():
-            key = str(spelled).strip().lower().replace("-", "_")
+            key = _key(spelled)
             if key not in cls.model_fields:
                 close = difflib.get_close_matches(key, cls.model_fields, 1)
                 hint = f"Did you mean {close[0]}?" if close else ""
@@ -149,7 +154,16 @@ class Slo(Section):
     """The share of requests that must meet every limit."""
 
 
+PRESETS = {
+    "chat": {"input_tokens": 512, "output_tokens": 256, "prefix_tokens": 128},
+    "long-documents": {"input_tokens": 6144, "output_tokens": 256, "concurrency": 8},
+    "batch": {"input_tokens": 1024, "output_tokens": 128, "concurrency": 256},
+}
+
+
 class Workload(Section):
+    preset: Annotated[Literal["chat", "long-documents", "batch"], Lower] | None = None
+    """Typical lengths and streams, for the keys below that are left out."""
     objective: Annotated[Literal["goodput", "latency", "throughput"], Lower] | None = None
     """Default: goodput if there is an SLO, else throughput."""
     slo: Slo = Slo()
@@ -161,6 +175,19 @@ class Workload(Section):
     """Prompt length. Default: the prompts in the data, as they are."""
     output_tokens: Annotated[int, Field(ge=2)] | None = None
     """Answer length. Default: that of the answers in the data, else 128."""
+    prefix_tokens: NonNegativeInt = 0
+    """How many of input_tokens all prompts share, as with a system prompt."""
+    trace: str | None = None
+    """A file of recorded requests, each with input_length and output_length in tokens."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        keys = {_key(key): value for key, value in given.items() if value is not None}
+        preset = PRESETS.get(str(_lower(keys.get("preset"))), {})
+        return given | {key: value for key, value in preset.items() if key not in keys}
 
     @property
     def has_slo(self) -> bool:
@@ -176,6 +203,10 @@ class Workload(Section):
             raise ValueError("goodput needs an SLO, such as slo: {ttft_ms: 500, tpot_ms: 30}")
         if self.rate and self.goal != "latency":
             raise ValueError(f"rate goes with objective: latency, and this one is {self.goal}")
+        if self.prefix_tokens and self.prefix_tokens >= (self.input_tokens or 0):
+            raise ValueError("prefix_tokens is a part of input_tokens, so that must be larger")
+        if self.trace and (self.input_tokens or self.output_tokens):
+            raise ValueError("a trace gives the lengths; remove the preset or the token counts")
         return self
 
 
@@ -203,6 +234,10 @@ class Tuning(Section):
     """How long a probe keeps sending requests."""
     rounds: Annotated[int, Field(ge=2)] = 3
     """Repeats of the deciding probe. Their spread is the noise that a winner must beat."""
+    flags: bool = True
+    """Search flags as well as artifacts. Flags in engine.flags are never changed."""
+    budget_s: PositiveFloat = 1800
+    """No further flags are tried after the race has taken this long."""
 
 
 class Recipe(Section):

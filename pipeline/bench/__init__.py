@@ -1,0 +1,1 @@
+"""Requests, a streaming load generator, and statistics on what it saw."""

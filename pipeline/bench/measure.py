@@ -1,0 +1,181 @@
+"""Measuring one server for an objective, a probe at a time, so that servers can take turns."""
+
+import math
+import statistics
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from pipeline.bench.load import Probe, closed_loop, open_loop
+from pipeline.bench.requests import Request
+from pipeline.bench.stats import Estimate, Figures, over_rounds, summarize, tokens_per_s
+from pipeline.engine.client import Endpoint
+from pipeline.engine.metrics import between, read_counters
+from pipeline.errors import EnvironmentFailure
+from pipeline.recipe import Tuning, Workload
+from pipeline.record import Record
+
+T = TypeVar("T")
+Turns = Generator[None, None, T]  # yields between probes
+
+WARM_UP_TOKENS = 16
+GOODPUT_PRECISION = 1.06
+GOODPUT_PROBES = 12
+UNITS = {"throughput": "tokens/s", "latency": "ms a request", "goodput": "requests/s"}
+
+
+class Measurement(Record):
+    objective: str
+    score: Estimate  # in the objective's unit
+    meets_slo: bool
+    complete: bool = True  # False: dropped early, and the score is rough, or only an upper bound
+    rounds: list[float] = []  # the score in each round
+    figures: Figures  # at the load that the score stands for
+    curve: list[Figures] = []  # every load that was tried
+    first_request_ms: float | None = None
+
+    @property
+    def merit(self) -> float:
+        """Higher is better, whatever the objective."""
+        return 1 / self.score.value if self.objective == "latency" else self.score.value
+
+
+def streams_for(workload: Workload, cpu: bool) -> int:
+    return workload.concurrency or (1 if workload.goal == "latency" else 4 if cpu else 64)
+
+
+def finish(turns: Turns[T]) -> T:
+    while True:
+        try:
+            next(turns)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+
+def warm_up(endpoint: Endpoint, requests: Sequence[Request], streams: int) -> float:
+    """Run one request, then a full batch. Returns the cold request's TTFT in milliseconds."""
+    short = [
+        Request(prompt=request.prompt, output_tokens=min(WARM_UP_TOKENS, request.output_tokens))
+        for request in requests
+    ]
+    first = _whole(closed_loop(endpoint, short, 1, 0))
+    _whole(closed_loop(endpoint, short, streams, 0))
+    return 1000 * first.samples[0].ttft
+
+
+def _whole(probe: Probe) -> Probe:
+    if errors := [sample.error for sample in probe.samples if sample.error]:
+        raise EnvironmentFailure(f"{len(errors)} of {len(probe.samples)} requests failed: {errors[0]}")
+    return probe
+
+
+@dataclass
+class Field:
+    """What the servers in one race know of each other."""
+
+    best: float = 0.0  # the highest merit so far, among those within the SLO
+    keep: float = 0.75  # one that falls below this share of it is dropped
+
+
+@dataclass
+class Meter:
+    endpoint: Endpoint
+    requests: Sequence[Request]
+    workload: Workload
+    tuning: Tuning
+    streams: int
+    seed: int = 0
+    curve: list[Figures] = field(default_factory=list)
+
+    def _probe(self, rate: float | None, seconds: float, turn: int) -> Probe:
+        if rate:
+            return open_loop(self.endpoint, self.requests, rate, seconds, self.seed + turn)
+        return closed_loop(self.endpoint, self.requests, self.streams, seconds, self.seed + turn)
+
+    def _figures(self, probes: list[Probe], rate: float | None, before: dict[str, float]) -> Figures:
+        server = between(before, read_counters(self.endpoint))
+        streams = None if rate else self.streams
+        return summarize(probes, self.workload.slo, streams=streams, rate=rate, server=server)
+
+    def _holds(self, figures: Figures) -> bool:
+        return figures.attainment >= self.workload.slo.attainment
+
+    def _open_seconds(self, rate: float) -> float:
+        """Long enough for one miss to be within the attainment."""
+        least = min(100, math.ceil(1 / max(1 - self.workload.slo.attainment, 0.01)))
+        return max(self.tuning.probe_s, least / rate)
+
+    def fixed_load(self, rivals: Field | None) -> Turns[Measurement]:
+        goal, rate = self.workload.goal, self.workload.rate
+        seconds = self._open_seconds(rate) if rate else self.tuning.probe_s
+        before, probes, scores = read_counters(self.endpoint), [], []
+        for turn in range(self.tuning.rounds):
+            probes.append(probe := _whole(self._probe(rate, seconds, turn)))
+            scores.append(
+                tokens_per_s(probe)
+                if goal == "throughput"
+                else 1000 * statistics.fmean(sample.end_to_end for sample in probe.samples)
+            )
+            figures = self._figures(probes, rate, before)
+            result = Measurement(
+                objective=goal,
+                score=over_rounds(scores),
+                meets_slo=self._holds(figures),
+                complete=turn + 1 == self.tuning.rounds,
+                rounds=scores,
+                figures=figures,
+                curve=[figures],
+            )
+            if rivals and result.meets_slo:
+                rivals.best = max(rivals.best, result.merit)
+            yield
+            if rivals and result.merit < rivals.keep * rivals.best:
+                break
+        return result
+
+    def _try_rate(self, rate: float, least_seconds: float) -> Figures:
+        before = read_counters(self.endpoint)
+        probe = self._probe(rate, max(least_seconds, self._open_seconds(rate)), 0)
+        self.curve.append(self._figures([_whole(probe)], rate, before))
+        return self.curve[-1]
+
+    def goodput(self, rivals: Field | None) -> Turns[Measurement]:
+        """Bracket the highest rate that holds the SLO, then bisect. The interval is the bracket."""
+        alone = summarize([_whole(closed_loop(self.endpoint, self.requests, 1, 1))], self.workload.slo, streams=1)
+        self.curve.append(alone)
+        yield
+        if not alone.attainment:
+            score = Estimate(value=0, low=0, high=0)
+            return Measurement(objective="goodput", score=score, meets_slo=False, figures=alone, curve=self.curve)
+        full = summarize([_whole(self._probe(None, 0, 0))], self.workload.slo, streams=self.streams)
+        assert full.end_to_end
+        settled = 2 * full.end_to_end.mean / 1000  # a queue needs time to show
+        rate, low, high, held = 0.8 * full.requests_per_s, 0.0, math.inf, None
+        for _ in range(GOODPUT_PROBES):
+            yield
+            bar = rivals.keep * rivals.best if rivals else 0
+            if high <= max(bar, low * GOODPUT_PRECISION, alone.requests_per_s / 8):
+                break
+            figures = self._try_rate(rate, settled)
+            if self._holds(figures):
+                low, held = rate, figures
+            else:
+                high = rate
+            if rivals:
+                rivals.best = max(rivals.best, low)
+            rate = low * 1.3 if math.isinf(high) else math.sqrt(low * high) or high / 1.6
+        return Measurement(
+            objective="goodput",
+            score=Estimate(value=low, low=low, high=None if math.isinf(high) else high),
+            meets_slo=held is not None,
+            complete=high > bar,
+            figures=held or self.curve[-1],
+            curve=self.curve,
+        )
+
+    def measure(self, rivals: Field | None = None) -> Turns[Measurement]:
+        cold = warm_up(self.endpoint, self.requests, self.streams)
+        yield
+        search = self.goodput if self.workload.goal == "goodput" else self.fixed_load
+        result = yield from search(rivals)
+        return result.model_copy(update={"first_request_ms": cold})

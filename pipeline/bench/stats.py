@@ -1,0 +1,134 @@
+"""Figures from probes, with how far each can be trusted."""
+
+import bisect
+import math
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+
+from pipeline.bench.load import Probe, Sample
+from pipeline.engine.metrics import ServerSide
+from pipeline.recipe import Slo
+from pipeline.record import Record
+
+CONFIDENCE = 0.95
+BUSY_CLIENT = 0.9
+
+
+class Estimate(Record):
+    """A value and its 95% interval. A bound that the samples can't give is None."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+class Latency(Record):
+    """Milliseconds."""
+
+    mean: float
+    p50: Estimate
+    p95: Estimate
+    p99: Estimate
+
+
+class Figures(Record):
+    """One load, over one or more rounds."""
+
+    streams: int | None = None
+    rate: float | None = None
+    requests: int
+    failures: int
+    first_failure: str | None = None
+    requests_per_s: float
+    tokens_per_s: Estimate  # output tokens, while the whole load was on; the interval is over rounds
+    ttft: Latency | None
+    tpot: Latency | None
+    itl: Latency | None
+    end_to_end: Latency | None
+    attainment: float  # the share of requests that succeeded within the SLO
+    client_bound: bool
+    server: ServerSide | None = None
+
+
+def over_rounds(values: Sequence[float]) -> Estimate:
+    from scipy.special import stdtrit
+
+    mean = statistics.fmean(values)
+    if len(values) < 2:
+        return Estimate(value=mean)
+    error = statistics.stdev(values) / math.sqrt(len(values))
+    reach = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2)) * error
+    return Estimate(value=mean, low=mean - reach, high=mean + reach)
+
+
+def percentile(ordered: Sequence[float], share: float) -> Estimate:
+    """The interval lies between two order statistics, so it assumes no distribution."""
+    from scipy.special import bdtr
+
+    size, tail = len(ordered), (1 - CONFIDENCE) / 2
+    below, part = divmod(share * (size - 1), 1)
+    pair = ordered[int(below) : int(below) + 2]
+    low, high = (
+        bisect.bisect_left(range(size + 1), level, key=lambda rank: bdtr(rank, size, share))
+        for level in (tail, 1 - tail)
+    )
+    return Estimate(
+        value=pair[0] + part * (pair[-1] - pair[0]),
+        low=ordered[low - 1] if low > 0 else None,
+        high=ordered[high] if high < size else None,
+    )
+
+
+def latency(seconds: Sequence[float]) -> Latency | None:
+    if not seconds:
+        return None
+    ordered = sorted(1000 * value for value in seconds)
+    p50, p95, p99 = (percentile(ordered, share) for share in (0.5, 0.95, 0.99))
+    return Latency(mean=statistics.fmean(ordered), p50=p50, p95=p95, p99=p99)
+
+
+def meets(sample: Sample, slo: Slo) -> bool:
+    return (
+        not sample.error
+        and 1000 * sample.ttft <= (slo.ttft_ms or math.inf)
+        and 1000 * sample.tpot <= (slo.tpot_ms or math.inf)
+    )
+
+
+def tokens_per_s(probe: Probe) -> float:
+    """The drain at a probe's end is left out: it says more about the probe than the server."""
+    tokens = sum(
+        sample.tokens * bisect.bisect_right(sample.chunks, probe.loaded_seconds) / len(sample.chunks)
+        for sample in probe.samples
+        if not sample.error
+    )
+    return tokens / probe.loaded_seconds
+
+
+def summarize(
+    probes: Sequence[Probe],
+    slo: Slo,
+    *,
+    streams: int | None = None,
+    rate: float | None = None,
+    server: ServerSide | None = None,
+) -> Figures:
+    samples = [sample for probe in probes for sample in probe.samples]
+    good = [sample for sample in samples if not sample.error]
+    return Figures(
+        streams=streams,
+        rate=rate,
+        requests=len(samples),
+        failures=len(samples) - len(good),
+        first_failure=next((sample.error for sample in samples if sample.error), None),
+        requests_per_s=len(good) / sum(probe.seconds for probe in probes),
+        tokens_per_s=over_rounds([tokens_per_s(probe) for probe in probes]),
+        ttft=latency([sample.ttft for sample in good]),
+        tpot=latency([sample.tpot for sample in good if sample.tokens > 1]),
+        itl=latency([later - at for sample in good for at, later in pairwise(sample.chunks)]),
+        end_to_end=latency([sample.end_to_end for sample in good]),
+        attainment=sum(meets(sample, slo) for sample in samples) / len(samples),
+        client_bound=max(probe.client_load for probe in probes) > BUSY_CLIENT,
+        server=server,
+    )

@@ -1,0 +1,57 @@
+"""Single requests to an OpenAI-compatible server."""
+
+import json
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from typing import Any
+
+from pipeline.errors import EnvironmentFailure
+
+TIMEOUT_SECONDS = 600
+# A proxy would be timed along with the server, and can't reach our loopback.
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str
+    api_key: str | None = field(default=None, repr=False)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return {"Content-Type": "application/json", **key}
+
+    def request(self, path: str, body: Any = None, timeout: float = TIMEOUT_SECONDS) -> str:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, self.headers)
+        try:
+            with _DIRECT.open(request, timeout=timeout) as response:
+                return str(response.read().decode())
+        except urllib.error.HTTPError as error:
+            answer = error.read().decode(errors="replace")[:300]
+            raise EnvironmentFailure(f"{path} answered {error.code}: {answer}") from None
+        except (OSError, HTTPException) as error:
+            raise EnvironmentFailure(f"{self.url}{path} did not answer: {error}") from None
+
+    def _choice(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        return dict(json.loads(self.request(path, {"model": self.model, **body}))["choices"][0])
+
+    def complete(self, **body: Any) -> dict[str, Any]:
+        return self._choice("/v1/completions", body)
+
+    def chat(self, question: str, max_tokens: int) -> str:
+        messages = [{"role": "user", "content": question}]
+        body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        return str(self._choice("/v1/chat/completions", body)["message"]["content"])
+
+    def is_healthy(self) -> bool:
+        """Ask for our own model: another server may have taken the port."""
+        try:
+            listed = json.loads(self.request("/v1/models", timeout=5))["data"]
+            return any(entry["id"] == self.model for entry in listed)
+        except (EnvironmentFailure, ValueError, KeyError, TypeError):
+            return False

@@ -1,0 +1,123 @@
+"""Which vLLM to drive, and whether it can run on this machine."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from packaging.version import Version
+
+from pipeline import progress
+from pipeline.engine import install
+from pipeline.engine.logs import failure_cause
+from pipeline.errors import EnvironmentFailure
+from pipeline.hardware import Machine
+from pipeline.record import Record
+from pipeline.tether import Tethered
+
+OLDEST, NEWEST = Version("0.26"), Version("0.35")
+TESTED = (install.GPU_VERSION, install.CPU_VERSION)
+LEAST_CAPABILITY = 75
+CUDA_13 = 13000
+ANSWER_SECONDS = 600  # a container may have to be pulled first
+
+Origin = Literal["named", "path", "installed"]
+
+
+class Engine(Record):
+    command: tuple[str, ...]
+    version: str
+    origin: Origin
+
+    @property
+    def release(self) -> str:
+        return Version(self.version).base_version
+
+    @property
+    def tested(self) -> bool:
+        return self.version in TESTED
+
+    def __str__(self) -> str:
+        return f"vLLM {self.version}" + (" (untested with tuneship)" * (not self.tested))
+
+    def argv(self, model: Path | str) -> list[str]:
+        return [word.replace("{model}", str(model)) for word in self.command]
+
+    def environment(self) -> dict[str, str]:
+        if self.origin != "installed":
+            return dict(os.environ)
+        tools = Path(self.command[0]).parent  # its compilers look for ninja on PATH
+        path = os.pathsep.join([str(tools), os.environ.get("PATH", os.defpath)])
+        return install.without_python_paths() | {"PATH": path}
+
+
+def _ask(command: Sequence[str], origin: Origin) -> Engine:
+    with tempfile.TemporaryDirectory() as scratch:
+        asked = [*(word.replace("{model}", scratch) for word in command), "--version"]
+        with Tethered(asked, os.environ, Path(scratch, "log")) as process:
+            try:
+                code = process.guard.wait(ANSWER_SECONDS)
+            except subprocess.TimeoutExpired:
+                code = None
+            output = process.output()
+    versions = re.findall(r"^\d+\.\d+\.\d+(?:rc\d+)?(?:\.\w+)*(?:\+[\w.]+)?(?=\s*$)", output, re.M)
+    if code != 0 or not versions:
+        raise EnvironmentFailure(
+            f"`{command[0]} --version` gave no vLLM version: {failure_cause(output)}"
+        )
+    return Engine(command=tuple(command), version=versions[-1], origin=origin)
+
+
+def _check_driver(machine: Machine, build: str, origin: Origin) -> None:
+    device = machine.device
+    if device.is_cpu:
+        return
+    if device.capability < LEAST_CAPABILITY:
+        raise EnvironmentFailure(
+            f"The {device.name} has compute capability {device.capability / 10}, and vLLM "
+            f"{OLDEST} to {NEWEST} holds no code for less than {LEAST_CAPABILITY / 10}."
+        )
+    if machine.cuda and machine.cuda < CUDA_13 and "+cu12" not in build:
+        problem = f"vLLM's wheels need driver 580 or later (CUDA 13), and this is {machine.driver}."
+        if origin != "named":
+            raise EnvironmentFailure(
+                f"{problem} Update the driver, or name a CUDA 12 build in engine.command."
+            )
+        progress.log.warning("%s The command that you named may bring its own CUDA.", problem)
+
+
+def check_engine(engine: Engine, machine: Machine) -> None:
+    release = Version(".".join(engine.release.split(".")[:2]))
+    instead = "Name another in engine.command, or take it off PATH and tuneship installs one."
+    if release < OLDEST:
+        raise EnvironmentFailure(f"tuneship drives vLLM {OLDEST} to {NEWEST}, not {engine.version}. {instead}")
+    if ("+cpu" in engine.version) != machine.device.is_cpu:
+        build = "a CUDA build" if machine.device.is_cpu else "a CPU build"
+        mismatch = f"vLLM {engine.version} is {build}, and the device is the {machine.device.name}."
+        if engine.origin != "named" or not machine.device.is_cpu:
+            raise EnvironmentFailure(f"{mismatch} {instead}")
+    _check_driver(machine, engine.version, engine.origin)
+    if not engine.tested:
+        progress.log.warning(
+            "tuneship has been run with vLLM %s, and not with %s.", " and ".join(TESTED), engine.version
+        )
+
+
+def find_engine(command: Sequence[str] | None, machine: Machine) -> Engine:
+    """The named command, else the one on PATH, else a pinned one."""
+    if command:
+        engine = _ask(command, "named")
+    elif on_path := shutil.which("vllm"):
+        engine = _ask([on_path], "path")
+    else:
+        cpu = machine.device.is_cpu
+        _check_driver(machine, install.GPU_VERSION, "installed")
+        version = install.CPU_VERSION if cpu else install.GPU_VERSION
+        program = str(install.installed_vllm(cpu))
+        engine = Engine(command=(program,), version=version, origin="installed")
+    check_engine(engine, machine)
+    return engine

@@ -1,0 +1,77 @@
+"""One running vLLM server."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.engine.client import Endpoint
+from pipeline.engine.find import Engine
+from pipeline.engine.flags import arguments
+from pipeline.engine.logs import Startup, failure_cause, read_startup
+from pipeline.errors import EnvironmentFailure
+from pipeline.tether import Tethered, free_port
+
+LOOPBACK = "127.0.0.1"
+UNLESS_SET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK, "PYTHONUNBUFFERED": "1"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: Path
+    name: str
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+class Server:
+    """Starts at once. With no `host` it is one for measuring: private, on loopback."""
+
+    def __init__(
+        self, engine: Engine, launch: Launch, log: Path, host: str | None = None, port: int = 0
+    ) -> None:
+        env = UNLESS_SET | engine.environment() | dict(launch.env) | {"VLLM_LOGGING_COLOR": "0"}
+        if host is None:
+            env.pop("VLLM_API_KEY", None)
+            env["VLLM_LOGGING_LEVEL"] = "INFO"
+        host, port = host or LOOPBACK, port or free_port()
+        ours = {"served-model-name": launch.name, "host": host, "port": port}
+        model = launch.model.absolute()
+        command = [*engine.argv(model), "serve", str(model), *arguments({**launch.flags, **ours})]
+        reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+        address = f"[{reachable}]" if ":" in reachable else reachable
+        self.endpoint = Endpoint(f"http://{address}:{port}", launch.name, env.get("VLLM_API_KEY"))
+        self.started = time.monotonic()
+        self.process = Tethered(command, env, log)
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.guard.poll() is None
+
+    def death(self, when: str) -> EnvironmentFailure:
+        code, cause = self.process.guard.returncode, failure_cause(self.process.output())
+        if code == 137:
+            cause = "it was killed, which mostly means that memory ran out"
+        return EnvironmentFailure(f"vLLM {when}: {cause} (log: {self.process.log})")
+
+    def wait_ready(self, timeout: float) -> Startup:
+        while not self.endpoint.is_healthy():
+            if not self.is_running:
+                raise self.death("did not start")
+            if time.monotonic() - self.started > timeout:
+                raise EnvironmentFailure(
+                    f"vLLM was not ready after {timeout:.0f} s. Raise engine.start_timeout_s if "
+                    f"it is only slow (log: {self.process.log})"
+                )
+            time.sleep(0.25)
+        return read_startup(self.process.output())
+
+    def stop(self) -> None:
+        self.process.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
