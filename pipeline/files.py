@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,11 +84,12 @@ def folder_digest(files: Mapping[str, FileDigest]) -> str:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Share a file that nobody will write to, without paying for it twice on one disk."""
-    try:
-        os.link(source.resolve(), target)
-    except OSError:
-        shutil.copyfile(source, target)
+    """A read-only file is shared, so that one disk doesn't pay for it twice."""
+    if not source.stat().st_mode & 0o222:
+        with suppress(OSError):
+            return os.link(source.resolve(), target)
+    shutil.copyfile(source, target)
+    return None
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """What a step has to tell the user about a model."""
 
+import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pipeline.errors import BadInput
 from pipeline.record import Record
 
 Severity = Literal["error", "warning", "info"]
@@ -45,3 +47,10 @@ def some(names: Iterable[object], shown: int = 3) -> str:
     listed = [str(name) for name in names]
     rest = len(listed) - shown
     return ", ".join(listed[:shown]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def refuse_unknown_rules(names: Iterable[str], rules: Iterable[Rule]) -> None:
+    known = [rule.name for rule in rules]
+    if unknown := next((name for name in names if name not in known), None):
+        hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown, known, 1))
+        raise BadInput(f"There is no rule {unknown!r} to ignore.{hint} `tuneship rules` lists them.")

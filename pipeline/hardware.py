@@ -132,6 +132,10 @@ def _visible_gpus() -> list[object]:
     ]
 
 
+def gpu_ids() -> list[str]:
+    return [pynvml.nvmlDeviceGetUUID(handle) for handle in _visible_gpus()]
+
+
 def this_machine() -> Machine:
     gpus = _visible_gpus()
     if not gpus:
@@ -156,3 +160,19 @@ def free_bytes(device: Device) -> int:
     if device.is_cpu:
         return int(psutil.virtual_memory().available)
     return int(pynvml.nvmlDeviceGetMemoryInfo(_visible_gpus()[0]).free)
+
+
+def other_users(device: Device) -> str | None:
+    """What shows that something else is on this machine's `device`."""
+    if device.is_cpu:
+        busy = psutil.cpu_percent(0.5)
+        return f"The CPU is {busy:.0f}% busy" if busy > 40 else None
+    for handle in _visible_gpus():
+        try:
+            held = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+            busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        except pynvml.NVMLError:  # a MIG slice reports neither
+            continue
+        if held > 1.5 * GIB or busy > 10:
+            return f"Other processes hold {held / GIB:.1f} GiB of the GPU, which is {busy}% busy"
+    return None

@@ -37,7 +37,16 @@ class Measurement(Record):
     @property
     def merit(self) -> float:
         """Higher is better, whatever the objective."""
-        return 1 / self.score.value if self.objective == "latency" else self.score.value
+        return self.merit_of(self.score.value)
+
+    def merit_of(self, score: float) -> float:
+        return 1 / score if self.objective == "latency" else score
+
+    def __str__(self) -> str:
+        if self.objective == "goodput" and not self.complete:
+            return f"under {self.score.high:,.1f} {UNITS[self.objective]}"
+        digits = 0 if self.score.value >= 100 else 1 if self.score.value >= 10 else 2
+        return f"{self.score.value:,.{digits}f} {UNITS[self.objective]}"
 
 
 def streams_for(workload: Workload, cpu: bool) -> int:
@@ -74,7 +83,6 @@ class Field:
     """What the servers in one race know of each other."""
 
     best: float = 0.0  # the highest merit so far, among those within the SLO
-    keep: float = 0.75  # one that falls below this share of it is dropped
 
 
 @dataclass
@@ -85,6 +93,7 @@ class Meter:
     tuning: Tuning
     streams: int
     seed: int = 0
+    keep: float = 0.75  # it is dropped on falling below this share of the best rival
     curve: list[Figures] = field(default_factory=list)
 
     def _probe(self, rate: float | None, seconds: float, turn: int) -> Probe:
@@ -129,7 +138,7 @@ class Meter:
             if rivals and result.meets_slo:
                 rivals.best = max(rivals.best, result.merit)
             yield
-            if rivals and result.merit < rivals.keep * rivals.best:
+            if rivals and result.merit < self.keep * rivals.best:
                 break
         return result
 
@@ -153,7 +162,7 @@ class Meter:
         rate, low, high, held = 0.8 * full.requests_per_s, 0.0, math.inf, None
         for _ in range(GOODPUT_PROBES):
             yield
-            bar = rivals.keep * rivals.best if rivals else 0
+            bar = self.keep * rivals.best if rivals else 0
             if high <= max(bar, low * GOODPUT_PRECISION, alone.requests_per_s / 8):
                 break
             figures = self._try_rate(rate, settled)
@@ -168,14 +177,40 @@ class Meter:
             objective="goodput",
             score=Estimate(value=low, low=low, high=None if math.isinf(high) else high),
             meets_slo=held is not None,
-            complete=high > bar,
+            complete=high > bar or math.isinf(high),
             figures=held or self.curve[-1],
             curve=self.curve,
         )
 
-    def measure(self, rivals: Field | None = None) -> Turns[Measurement]:
+    def confirm_goodput(self, found: Measurement) -> Turns[Measurement]:
+        """A search picks lucky probes, so hold its rate for all the rounds, or step down."""
+        rate, high, slo = found.score.value, found.score.high, self.workload.slo
+        settled = 2 * found.figures.end_to_end.mean / 1000 if found.figures.end_to_end else 0
+        for _ in range(GOODPUT_PROBES // 2):
+            before, probes = read_counters(self.endpoint), []
+            for turn in range(self.tuning.rounds):
+                probes.append(_whole(self._probe(rate, max(settled, self._open_seconds(rate)), turn)))
+                yield
+            if self._holds(figures := self._figures(probes, rate, before)):
+                break
+            rate, high = rate / GOODPUT_PRECISION, rate
+        held = self._holds(figures)
+        return Measurement(
+            objective="goodput",
+            score=Estimate(value=rate * held, low=rate * held, high=high),
+            meets_slo=held,
+            rounds=[rate * summarize([probe], slo).attainment for probe in probes],
+            figures=figures,
+            curve=found.curve,
+        )
+
+    def measure(self, rivals: Field | None = None, found: Measurement | None = None) -> Turns[Measurement]:
+        """`found` is an earlier result, to confirm."""
         cold = warm_up(self.endpoint, self.requests, self.streams)
         yield
         search = self.goodput if self.workload.goal == "goodput" else self.fixed_load
-        result = yield from search(rivals)
+        if found and self.workload.goal == "goodput":
+            result = yield from self.confirm_goodput(found)
+        else:
+            result = yield from search(rivals)
         return result.model_copy(update={"first_request_ms": cold})

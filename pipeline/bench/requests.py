@@ -12,6 +12,7 @@ from pipeline.recipe import Workload
 from pipeline.record import Record
 
 OUTPUT_TOKENS = 128
+SAMPLED_LENGTHS = 16
 
 
 class Request(Record):
@@ -29,17 +30,23 @@ class Lengths(Record):
     input_tokens: int
     output_tokens: int
     longest: int
+    prefix_tokens: int = 0
+    sample: list[tuple[int, int]]  # tokens in and out, at even steps from shortest to longest
 
     @property
     def mean(self) -> int:
         return self.input_tokens + self.output_tokens
 
 
-def lengths_of(requests: Sequence[Request]) -> Lengths:
+def lengths_of(requests: Sequence[Request], prefix_tokens: int = 0) -> Lengths:
+    pairs = sorted(((len(one.prompt), one.output_tokens) for one in requests), key=sum)
+    count = min(SAMPLED_LENGTHS, len(set(pairs)))
     return Lengths(
         input_tokens=round(statistics.mean(len(request.prompt) for request in requests)),
         output_tokens=round(statistics.mean(request.output_tokens for request in requests)),
         longest=max(request.length for request in requests),
+        prefix_tokens=prefix_tokens,
+        sample=[pairs[(2 * at + 1) * len(pairs) // (2 * count)] for at in range(count)],
     )
 
 
@@ -53,6 +60,18 @@ def _cut(rows: Sequence[Row], lengths: Sequence[tuple[int, int]], shared: int) -
         own = chain(chance.choices(vocabulary, k=4), text[start : start + inputs], cycle(text))
         requests.append(Request(prompt=[*prefix, *islice(own, inputs - shared)], output_tokens=outputs))
     return requests
+
+
+def random_text(vocabulary: int | None) -> list[Row]:
+    """For want of real text. Special tokens lie at either end of a vocabulary."""
+    size = vocabulary or 1000
+    return [Row(tokens=random.Random(0).choices(range(size // 4, size // 2), k=8192), prompt_length=1)]
+
+
+def stand_ins(lengths: Lengths, vocabulary: int | None) -> list[Request]:
+    """Requests of a manifest's lengths. It holds none of the user's text."""
+    pairs = random.Random(0).sample([*islice(cycle(lengths.sample), BENCH_PROMPTS)], BENCH_PROMPTS)
+    return _cut(random_text(vocabulary), pairs, lengths.prefix_tokens)
 
 
 def build_requests(workload: Workload, rows: Sequence[Row], context: int) -> list[Request]:

@@ -51,14 +51,14 @@ class Figures(Record):
     server: ServerSide | None = None
 
 
-def over_rounds(values: Sequence[float]) -> Estimate:
+def over_rounds(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
     from scipy.special import stdtrit
 
     mean = statistics.fmean(values)
     if len(values) < 2:
         return Estimate(value=mean)
     error = statistics.stdev(values) / math.sqrt(len(values))
-    reach = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2)) * error
+    reach = float(stdtrit(len(values) - 1, (1 + confidence) / 2)) * error
     return Estimate(value=mean, low=mean - reach, high=mean + reach)
 
 

@@ -33,12 +33,11 @@ CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "gpt2": {"tie_word_embeddings": True},
     "cohere": {"tie_word_embeddings": True},
+    "starcoder2": {"tie_word_embeddings": True},
     "smollm3": {"tie_word_embeddings": True, "rope_theta": 2e6},
     "qwen3": {"head_dim": 128},
     "mixtral": {"rope_theta": 1e6},
 }
-# Their activations overflow float16.
-NEEDS_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "head_dim")
 
 

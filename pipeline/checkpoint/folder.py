@@ -27,7 +27,7 @@ TOKENIZER_FILES = (
 )
 TEMPLATE_FILES = (TEMPLATE, "chat_template.json")
 OTHER_FILES = (
-    *(CONFIG, GENERATION, "*processor_config.json", "LICENSE*", "NOTICE*"),
+    *(CONFIG, GENERATION, "quantize_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
 )
 

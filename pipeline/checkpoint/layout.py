@@ -1,6 +1,7 @@
 """How quantized weights are stored: the schemes that we write, and reading a config's own."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,6 +15,12 @@ ROUTER = re.compile(r".*\.(gate|router|shared_expert_gate)$")
 TOWER = re.compile(r"(.*\.)?(vision\w*|visual|audio\w*|multi_?modal\w*|connector)\..*")
 # vLLM serves the members of each set as one matrix.
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+PARTS = (
+    *("qweight", "qzeros", "scales", "g_idx"),
+    *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
+    *("weight_scale", "weight_scale_inv", "input_scale", "input_zero_point"),
+)
+SCALE_PARTS = ("scales", "weight_scale", "weight_scale_inv")
 
 
 @dataclass(frozen=True)
@@ -119,3 +126,10 @@ def read_layout(config: Config) -> Layout | None:
         f"The model is quantized with {method}; tuneship reads awq, gptq, fp8 and "
         "compressed-tensors. Start from the 16-bit weights."
     )
+
+
+def quantized_layers(names: Mapping[str, object]) -> dict[str, list[str]]:
+    """Each quantized module, with the parts that are stored for it."""
+    split = (name.rpartition(".") for name in names)
+    modules = [module for module, _, part in split if part in SCALE_PARTS]
+    return {m: [part for part in PARTS if f"{m}.{part}" in names] for m in modules}

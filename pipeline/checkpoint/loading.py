@@ -17,8 +17,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from pipeline.checkpoint import values
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.checkpoint.layout import BLOCK, Layout, read_layout
-from pipeline.checkpoint.packing import quantized_layers, read_layer
+from pipeline.checkpoint.layout import BLOCK, TOWER, Layout, quantized_layers, read_layout
+from pipeline.checkpoint.packing import read_layer
 from pipeline.errors import BadInput
 
 Model = Any  # transformers.PreTrainedModel
@@ -52,6 +52,10 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
         return values.DTYPES[max(floats, key=lambda slot: slot.size).dtype]
     dtype: torch.dtype = getattr(torch, checkpoint.config.dtype or "float32")
     return dtype
+
+
+def serving_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    return torch.float16 if stored_dtype(checkpoint) == torch.float16 else torch.bfloat16
 
 
 def working_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
@@ -171,6 +175,15 @@ def place(model: Model, compute: Compute, share: float = 1.0) -> Model:
     if model.get_memory_footprint() <= budget:
         return model.to(device)
     return offload(model, device, budget)
+
+
+def decoder_layers(model: Model) -> torch.nn.ModuleList:
+    depth = model.config.get_text_config().num_hidden_layers
+    return next(
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and len(module) == depth and not TOWER.fullmatch(name)
+    )
 
 
 def offload(model: Model, device: torch.device, budget: int) -> Model:

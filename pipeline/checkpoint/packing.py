@@ -9,12 +9,6 @@ from torch import Tensor
 from pipeline.checkpoint.layout import BLOCK, Layout
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the column that each nibble holds
-PARTS = (
-    *("qweight", "qzeros", "scales", "g_idx"),
-    *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
-    *("weight_scale", "weight_scale_inv", "input_scale", "input_zero_point"),
-)
-SCALE_PARTS = ("scales", "weight_scale", "weight_scale_inv")
 
 
 def pack(values: Tensor, bits: int, awq: bool = False) -> Tensor:
@@ -111,10 +105,3 @@ def native_parts(layer: Quantized, layout: Layout) -> dict[str, Tensor]:
         "scales": layer.scales.T,
         "g_idx": torch.arange(inputs, dtype=torch.int32) // size,
     }
-
-
-def quantized_layers(names: Mapping[str, object]) -> dict[str, list[str]]:
-    """Each quantized module, with the parts that are stored for it."""
-    split = (name.rpartition(".") for name in names)
-    modules = [module for module, _, part in split if part in SCALE_PARTS]
-    return {m: [part for part in PARTS if f"{m}.{part}" in names] for m in modules}

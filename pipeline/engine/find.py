@@ -14,13 +14,12 @@ from packaging.version import Version
 from pipeline import progress
 from pipeline.engine import install
 from pipeline.engine.logs import failure_cause
+from pipeline.engine.versions import CPU_VERSION, GPU_VERSION, NEWEST, OLDEST, TESTED
 from pipeline.errors import EnvironmentFailure
 from pipeline.hardware import Machine
 from pipeline.record import Record
 from pipeline.tether import Tethered
 
-OLDEST, NEWEST = Version("0.26"), Version("0.35")
-TESTED = (install.GPU_VERSION, install.CPU_VERSION)
 LEAST_CAPABILITY = 75
 CUDA_13 = 13000
 ANSWER_SECONDS = 600  # a container may have to be pulled first
@@ -115,8 +114,8 @@ def find_engine(command: Sequence[str] | None, machine: Machine) -> Engine:
         engine = _ask([on_path], "path")
     else:
         cpu = machine.device.is_cpu
-        _check_driver(machine, install.GPU_VERSION, "installed")
-        version = install.CPU_VERSION if cpu else install.GPU_VERSION
+        _check_driver(machine, GPU_VERSION, "installed")
+        version = CPU_VERSION if cpu else GPU_VERSION
         program = str(install.installed_vllm(cpu))
         engine = Engine(command=(program,), version=version, origin="installed")
     check_engine(engine, machine)

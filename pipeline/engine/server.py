@@ -1,7 +1,10 @@
 """One running vLLM server."""
 
+import socket
+import subprocess
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +17,7 @@ from pipeline.errors import EnvironmentFailure
 from pipeline.tether import Tethered, free_port
 
 LOOPBACK = "127.0.0.1"
+DYING_SECONDS = 10
 UNLESS_SET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK, "PYTHONUNBUFFERED": "1"}
 
 
@@ -23,6 +27,15 @@ class Launch:
     name: str
     flags: Mapping[str, Any] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
+
+
+def _claimable(host: str, port: int) -> int:
+    """vLLM shares a port with another vLLM without a word, and they then split the requests."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise EnvironmentFailure(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+    return port
 
 
 class Server:
@@ -35,7 +48,8 @@ class Server:
         if host is None:
             env.pop("VLLM_API_KEY", None)
             env["VLLM_LOGGING_LEVEL"] = "INFO"
-        host, port = host or LOOPBACK, port or free_port()
+        host = host or LOOPBACK
+        port = _claimable(host, port) if port else free_port()
         ours = {"served-model-name": launch.name, "host": host, "port": port}
         model = launch.model.absolute()
         command = [*engine.argv(model), "serve", str(model), *arguments({**launch.flags, **ours})]
@@ -54,6 +68,14 @@ class Server:
         if code == 137:
             cause = "it was killed, which mostly means that memory ran out"
         return EnvironmentFailure(f"vLLM {when}: {cause} (log: {self.process.log})")
+
+    def explain(self, failure: EnvironmentFailure) -> EnvironmentFailure:
+        """A failed request says little. If the server is dying, its log says why."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.guard.wait(DYING_SECONDS)
+        if self.is_running:
+            return EnvironmentFailure(f"{failure} (log: {self.process.log})")
+        return self.death("died under load")
 
     def wait_ready(self, timeout: float) -> Startup:
         while not self.endpoint.is_healthy():

@@ -6,6 +6,7 @@ from typing import Literal
 from packaging.version import Version
 
 from pipeline.checkpoint.layout import BLOCK, PER_CHANNEL, Layout
+from pipeline.engine.versions import ACT_ORDER_REMOVED
 from pipeline.hardware import Device
 from pipeline.plan.shape import Linear, Refused
 
@@ -13,7 +14,6 @@ MARLIN_GROUPS = (128, 64, 32, PER_CHANNEL)
 LEGACY_AWQ = "AutoAWQLinearMethod"
 # Several times slower than the kernel that the format was made for.
 SLOW = (LEGACY_AWQ, "TritonW4A16LinearKernel", "ExllamaLinearKernel", "ConchLinearKernel")
-ACT_ORDER_REMOVED = Version("0.32")
 KERNELS_REORDERED = Version("0.35")
 
 Marlin = Literal["fits", "padded", "no"]

@@ -4,14 +4,7 @@ import math
 from dataclasses import dataclass
 
 from pipeline.checkpoint.config import Config
-
-GATED = {
-    *("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
-    *("phi3", "granite", "smollm3", "olmo2", "cohere", "qwen2_vl", "qwen2_5_vl"),
-    *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
-}
-PLAIN = {"gpt2", "phi", "gpt_neox", "starcoder2"}
-EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe"}
+from pipeline.checkpoint.families import EXPERTS, GATED, PLAIN
 
 
 class Refused(Exception):

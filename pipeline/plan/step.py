@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.version import InvalidVersion, Version
 
-from pipeline.checkpoint.config import NEEDS_BFLOAT16, Config
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.families import NEEDS_BFLOAT16
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import SCHEMES, UNQUANTIZED, Layout, layout_for, read_layout, scheme_of
 from pipeline.checkpoint.source import fetch_model
-from pipeline.engine.find import NEWEST, OLDEST
-from pipeline.engine.install import CPU_VERSION, GPU_VERSION
+from pipeline.engine.versions import target_version
 from pipeline.errors import BadInput
 from pipeline.hardware import GIB, Device, device_named, this_machine
 from pipeline.plan import memory
@@ -195,17 +194,6 @@ def worth_trying(device: Device) -> list[str]:
     return [UNQUANTIZED, "fp8" if device.capability >= 89 else "int8", "awq", "gptq"]
 
 
-def target_version(given: str | None, device: Device | None = None) -> str:
-    default = CPU_VERSION if device and device.is_cpu else GPU_VERSION
-    try:
-        version = Version(given or default)
-    except InvalidVersion:
-        version = None
-    if version is None or version < OLDEST:
-        raise BadInput(f"Expected a vLLM version from {OLDEST} to {NEWEST}, and found {given!r}.")
-    return version.base_version
-
-
 def plan(
     model: str | Path,
     gpu: str | None = None,
@@ -222,5 +210,5 @@ def plan(
     device = device_named(gpu) if gpu else this_machine().device
     path = Path(model)
     config = Config.read(path) if path.is_file() else Checkpoint(fetch_model(model, weights=False).folder).config
-    setup = Setup(device, target_version(vllm, device), tp, input_tokens, output_tokens)
+    setup = Setup(device, target_version(vllm, device.is_cpu), tp, input_tokens, output_tokens)
     return plan_for(config, setup, format=format)

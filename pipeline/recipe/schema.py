@@ -121,6 +121,8 @@ class Calibration(Section):
     """The share of windows filled with general text."""
     general_data: str | None = None
     """A file or hub data set of general text. Default: text sampled from the base model."""
+    kv_scales: bool = False
+    """Calibrate scales for an FP8 KV cache. vLLM then uses one by default."""
     seed: int = 0
 
 

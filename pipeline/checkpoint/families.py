@@ -1,0 +1,12 @@
+"""Model types whose layers we know: with a gated MLP, a plain one, or experts."""
+
+GATED = {
+    *("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
+    *("phi3", "granite", "smollm3", "olmo2", "cohere", "qwen2_vl", "qwen2_5_vl"),
+    *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
+}
+PLAIN = {"gpt2", "phi", "gpt_neox", "starcoder2"}
+EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe"}
+
+# Their activations overflow float16.
+NEEDS_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")

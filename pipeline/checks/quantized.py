@@ -1,0 +1,151 @@
+"""Will vLLM read this quantized checkpoint as it was meant?"""
+
+from packaging.version import Version
+
+from pipeline.checkpoint.families import GATED
+from pipeline.checkpoint.layout import FUSED, ROUTER, quantized_layers, read_layout
+from pipeline.checks.rule import Problem, Problems, rule
+from pipeline.checks.scan import read_rows
+from pipeline.checks.shapes import matrix_shape
+from pipeline.checks.subject import Subject
+from pipeline.engine.versions import ACT_ORDER_REMOVED
+from pipeline.errors import BadInput
+from pipeline.findings import some
+
+OWN_PART = {"awq": "qweight", "gptq": "qweight", "fp8": "weight"}
+
+
+def _fused_sets(model: Subject) -> list[list[str]]:
+    modules = {name.rpartition(".")[0] for name in model.language}
+    return [
+        members
+        for module in sorted(modules)
+        for names in FUSED
+        if module.endswith(f".{names[0]}")
+        and modules.issuperset(members := [module.removesuffix(names[0]) + name for name in names])
+    ]
+
+
+@rule(
+    "quantization-mismatch",
+    "error",
+    "vLLM builds its layers from quantization_config, and fails on tensors of another kind. It is "
+    "info for a method that tuneship doesn't read.",
+    "Use the config that the quantizer wrote, or remove quantization_config from 16-bit weights.",
+)
+def quantization_mismatch(model: Subject) -> Problems:
+    try:
+        layout = read_layout(model.config)
+    except BadInput as error:
+        yield Problem(str(error), severity="error" if "lacks a valid" in str(error) else "info")
+        return
+    layers = quantized_layers(model.tensors)
+    if layers and not layout:
+        yield Problem(f"{some(layers)} is quantized, and the config has no quantization_config.")
+    elif layout and model.tensors:
+        part = OWN_PART.get(layout.container, "weight_packed" if layout.weight_only_int else "weight")
+        if not layers or not all(part in parts for parts in layers.values()):
+            yield Problem(f"The config says {layout.container}, and the tensors are not in that format.")
+            return
+        for module in layers if layout.scales == "group" else ():
+            shape = matrix_shape(model, module)
+            scales = model.tensors.get(f"{module}.scales") or model.tensors[f"{module}.weight_scale"]
+            groups = scales.shape[0 if part == "qweight" else -1]
+            if shape and groups not in (shape[1] // layout.group_size, -(-shape[1] // layout.group_size)):
+                message = f"{module} has {groups} groups over {shape[1]} inputs, and the config's group size is {layout.group_size}."
+                yield Problem(message, {"groups": groups, "group_size": layout.group_size})
+                return
+
+
+@rule(
+    "quantization-unsupported",
+    "error",
+    "vLLM serves GPTQ only as symmetric 4 or 8 bits, and reads every AWQ checkpoint as GEMM.",
+    "Quantize again with `tuneship quantize`.",
+)
+def quantization_unsupported(model: Subject) -> Problems:
+    if not (layout := model.layout):
+        return
+    version = str(model.config.get("quantization_config").get("version") or "gemm").lower()
+    if layout.container == "gptq" and (not layout.symmetric or layout.bits not in (4, 8)):
+        values = {"bits": layout.bits, "sym": layout.symmetric}
+        yield Problem(f"It is GPTQ with {layout.bits} bits and sym {str(layout.symmetric).lower()}.", values)
+    if layout.container == "awq" and (version != "gemm" or layout.bits != 4):
+        yield Problem(f"It is {layout.bits}-bit AWQ in the {version} layout.", {"version": version, "bits": layout.bits})
+
+
+@rule(
+    "act-order",
+    "error",
+    "vLLM no longer reorders groups at run time, from 0.32 at the latest. It is a warning for "
+    "earlier versions.",
+    "Quantize again with static ordering, as `tuneship quantize` does.",
+)
+def act_order(model: Subject) -> Problems:
+    if model.layout and model.layout.act_order:
+        refused = Version(model.vllm) >= ACT_ORDER_REMOVED
+        message = f"Its groups are in activation order, which vLLM {model.vllm if refused else ACT_ORDER_REMOVED} refuses."
+        yield Problem(message, {"desc_act": True}, None, None if refused else "warning")
+
+
+@rule(
+    "group-misaligned",
+    "error",
+    "The group size must divide every layer's inputs. vLLM lets misaligned GPTQ load, with scales "
+    "that don't line up.",
+    "Quantize again with the group size that `tuneship plan` gives.",
+)
+def group_misaligned(model: Subject) -> Problems:
+    if not (layout := model.layout) or layout.scales != "group":
+        return
+    widths = {m: shape[1] for m in quantized_layers(model.tensors) if (shape := matrix_shape(model, m))}
+    if not model.tensors and model.config.family in GATED:
+        widths = {key: model.config.get(key, 0) for key in ("hidden_size", "intermediate_size")}
+    if name := next((name for name, width in widths.items() if width % layout.group_size), None):
+        message = f"{name} is {widths[name]} wide, which group size {layout.group_size} does not divide."
+        yield Problem(message, {"width": widths[name], "group_size": layout.group_size})
+
+
+@rule(
+    "fused-mixed",
+    "error",
+    "vLLM serves q, k and v as one matrix, and gate and up as another, each with one scheme.",
+    "Quantize all members of such a set, or none.",
+)
+def fused_mixed(model: Subject) -> Problems:
+    layers = quantized_layers(model.tensors)
+    sets = [members for members in _fused_sets(model) if len({m in layers for m in members}) > 1]
+    if left := [module for members in sets for module in members if module not in layers]:
+        yield Problem(f"{some(left)} is unquantized beside quantized partners.", {"modules": left[:50]})
+
+
+@rule(
+    "fused-scales",
+    "warning",
+    "With one FP8 scale a tensor, vLLM rounds the members of a fused matrix again, to their largest.",
+    "Use per-channel scales, or one scale for the whole set.",
+)
+def fused_scales(model: Subject) -> Problems:
+    if not model.layout or model.layout.scales != "tensor":
+        return
+    for members in _fused_sets(model):
+        slots = [model.tensors.get(f"{module}.weight_scale") for module in members]
+        scales = [float(read_rows(slot, [0])[0, 0]) for slot in slots if slot]
+        if len(set(scales)) > 1:
+            yield Problem(f"{some(members)} have the scales {some(f'{s:.3g}' for s in scales)}.", {"scales": scales})
+            return
+
+
+@rule(
+    "router-quantized",
+    "error",
+    "vLLM keeps most routers in 16 bits and finds no place for their scales, and rounding a "
+    "router changes which experts run.",
+    "Quantize again with the routers left out, as `tuneship quantize` does.",
+)
+def router_quantized(model: Subject) -> Problems:
+    if routers := [module for module in quantized_layers(model.tensors) if ROUTER.fullmatch(module)]:
+        yield Problem(f"{some(routers)} is quantized.", {"modules": routers[:50]})
+
+
+CHECKS = [quantization_mismatch, quantization_unsupported, act_order, group_misaligned, fused_mixed, fused_scales, router_quantized]

@@ -1,0 +1,145 @@
+"""Do the stored tensors make up the model that the config describes?"""
+
+import re
+
+from pipeline.checkpoint.families import EXPERTS, GATED, PLAIN
+from pipeline.checkpoint.tensors import Slot, spans
+from pipeline.checks.rule import Problem, Problems, configuring, rule
+from pipeline.checks.subject import Subject
+from pipeline.findings import some
+
+LAYER = re.compile(r"(?:.*\.)?(?:layers|h)\.(\d+)\.(.+)\.\w+")
+
+
+def matrix_shape(model: Subject, module: str) -> tuple[int, int] | None:
+    """Outputs and inputs, however it is packed."""
+    slots, layout = model.tensors, model.layout
+    if (plain := slots.get(f"{module}.weight")) and len(plain.shape) == 2:
+        packed_otherwise = plain.dtype == "U8" or (model.config.get("quantization_config") and not layout)
+        return None if packed_otherwise else (plain.shape[0], plain.shape[1])
+    packed = slots.get(f"{module}.weight_packed") or slots.get(f"{module}.qweight")
+    if not packed or not layout or len(packed.shape) != 2 or packed.dtype != "I32" or 32 % layout.bits:
+        return None
+    (rows, columns), per_word = packed.shape, 32 // layout.bits
+    if layout.container == "awq":
+        return columns * per_word, rows
+    return (columns, rows * per_word) if layout.container == "gptq" else (rows, columns * per_word)
+
+
+def first_matrix(model: Subject, kind: str) -> tuple[int, int] | None:
+    modules = (name.rpartition(".")[0] for name in model.language)
+    module = next((module for module in modules if module.endswith(f".{kind}")), None)
+    return matrix_shape(model, module) if module else None
+
+
+def _layers(model: Subject) -> dict[int, set[str]]:
+    layers: dict[int, set[str]] = {}
+    for name in model.language:
+        if (found := LAYER.fullmatch(name)) and not name.endswith(("inv_freq", "_scale", "attn.bias", "masked_bias")):
+            layers.setdefault(int(found[1]), set()).add(found[2])
+    return layers
+
+
+def _is_known(model: Subject) -> bool:
+    return bool(model.tensors) and model.config.family in GATED | PLAIN | EXPERTS
+
+
+@rule(
+    "shape-mismatch",
+    "error",
+    "vLLM builds the model from the config, and then fails on a tensor of another size, or "
+    "silently leaves out layers.",
+    "Use the config that belongs to these weights. --fix corrects vocab_size.",
+    fixable=True,
+)
+def shape_mismatch(model: Subject) -> Problems:
+    if not _is_known(model):
+        return
+    stored = {}
+    if model.embedding and len(model.embedding.shape) == 2:
+        stored["vocab_size"], stored["hidden_size"] = model.embedding.shape
+    if layers := _layers(model):
+        stored["num_hidden_layers"] = max(layers) + 1
+    if model.config.family in GATED and (down := first_matrix(model, "down_proj")):
+        stored["intermediate_size"] = down[1]
+    pair_agrees = not (model.head and model.embedding) or model.head.shape == model.embedding.shape
+    for key, size in stored.items():
+        if model.config.get(key, size) != size:
+            repair = configuring({key: size}) if key == "vocab_size" and pair_agrees else None
+            message = f"{key} is {model.config.get(key)} in the config and {size} in the weights."
+            yield Problem(message, {key: model.config.get(key), "stored": size}, repair)
+    if model.head and model.embedding and not pair_agrees:
+        shapes = {"head": list(model.head.shape), "embedding": list(model.embedding.shape)}
+        yield Problem(f"The head is {shapes['head']}, and the embedding {shapes['embedding']}.", shapes)
+
+
+@rule(
+    "tensor-missing",
+    "error",
+    "A tensor that is not stored is left random, or fails the load.",
+    "Export the model again.",
+)
+def tensor_missing(model: Subject) -> Problems:
+    if not _is_known(model):
+        return
+    layers, missing = _layers(model), ["the embedding"] * (not model.embedding)
+    if not any(re.search(r"(^|\.)(norm|ln_f|final_layer_?norm)\.weight$", n) for n in model.language):
+        missing.append("the final norm")
+    alike = model.config.family not in EXPERTS
+    expected = set().union(*layers.values())
+    for at in range(max(layers, default=-1) + 1):
+        if at not in layers:
+            missing.append(f"layer {at}")
+        elif alike:
+            missing += [f"{module} in layer {at}" for module in sorted(expected - layers[at])]
+    if missing:
+        yield Problem(f"The weights lack {some(missing)}.", {"missing": missing[:50]})
+
+
+@rule(
+    "adapter-not-merged",
+    "error",
+    "Saving a peft model's inner model writes its LoRA tensors and wrapper names, not their sum.",
+    "Save the adapter with the peft model's own save_pretrained, and run `tuneship merge`.",
+)
+def adapter_not_merged(model: Subject) -> Problems:
+    if left := [name for name in model.tensors if re.search(r"\.(lora_[AB]|base_layer)\.", name)]:
+        severity = "warning" if model.config.is_multimodal and not _is_known(model) else None
+        yield Problem(f"The weights hold {some(left)}.", {"tensors": len(left)}, None, severity)  # type: ignore[arg-type]
+
+
+def _equal(ours: Slot, theirs: Slot, full: bool) -> bool:
+    chunks = list(spans(ours.size, 2**20))
+    stride = 1 if full else max(1, ours.size // 2**30)
+    for start, end in [*chunks[::stride], *chunks[-1:]]:
+        a, b = bytearray(end - start), bytearray(end - start)
+        ours.read_into(memoryview(a), start)
+        theirs.read_into(memoryview(b), start)
+        if a != b:
+            return False
+    return True
+
+
+@rule(
+    "tie-mismatch",
+    "error",
+    "A loader that follows tie_word_embeddings drops a head that was trained apart, or leaves an "
+    "absent one random.",
+    "Make tie_word_embeddings agree with the stored tensors.",
+    fixable=True,
+)
+def tie_mismatch(model: Subject) -> Problems:
+    head, embedding, tied = model.head, model.embedding, model.config.get("tie_word_embeddings")
+    if not embedding or not _is_known(model):
+        return
+    if tied and head and (head.dtype, head.shape) == (embedding.dtype, embedding.shape):
+        if not _equal(head, embedding, model.full_scan):
+            message = "The config ties the head to the embedding, and the stored two differ."
+            yield Problem(message, {"tie_word_embeddings": True}, configuring({"tie_word_embeddings": False}))
+    elif not tied and not any(re.search(r"(lm_head|embed_out)\.", name) for name in model.tensors):
+        was_tied = model.base and model.base.config.get("tie_word_embeddings")
+        repair = configuring({"tie_word_embeddings": True}) if was_tied else None
+        yield Problem("The head is not tied, and none is stored.", {"tie_word_embeddings": False}, repair)
+
+
+CHECKS = [shape_mismatch, tensor_missing, adapter_not_merged, tie_mismatch]

@@ -1,0 +1,65 @@
+"""A release on disk: manifest.json, and beside it a folder for each set of weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.errors import BadInput, Rejected
+from pipeline.files import digest_files, files_in, link_or_copy, read_json, write_json
+from pipeline.findings import some
+from pipeline.manifest.schema import FORMAT_VERSION, Manifest
+from pipeline.recipe import validated
+
+MANIFEST = "manifest.json"
+MAX_BYTES = 16 * 2**20
+
+
+def load_manifest(path: str | Path) -> Manifest:
+    path = Path(path)
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{path} is larger than 16 MiB, so it is no manifest.")
+    document = read_json(path)
+    version = document.get("format_version")
+    if not isinstance(version, int) or "profiles" not in document:
+        raise BadInput(f"{path} is not a tuneship manifest.")
+    if version > FORMAT_VERSION:
+        raise BadInput(f"{path} has format {version}, and this tuneship reads up to {FORMAT_VERSION}. Upgrade it.")
+    return validated(Manifest, document, str(path))
+
+
+@dataclass(frozen=True)
+class Release:
+    path: Path  # of the manifest
+    manifest: Manifest
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    def verify(self, only: str | None = None) -> None:
+        """An added file counts too: it can change what vLLM loads."""
+        for name, weights in self.manifest.weights.items():
+            if only in (None, name):
+                found = digest_files(self.folder / name, files_in(self.folder / name))
+                faults = [
+                    f"{file} is {'missing' if file not in found else 'changed' if file in weights.files else 'not listed'}"
+                    for file in sorted(found | weights.files)
+                    if found.get(file) != weights.files.get(file)
+                ]
+                if faults:
+                    raise Rejected(f"{self.folder / name} is not what was measured: {some(faults)}. Pull it again.")
+
+
+def open_release(path: str | Path) -> Release:
+    path = Path(path).absolute()
+    path = path / MANIFEST if path.is_dir() else path
+    return Release(path, load_manifest(path))
+
+
+def write_release(manifest: Manifest, sources: Mapping[str, Path], folder: Path) -> Release:
+    for name, weights in manifest.weights.items():
+        (folder / name).mkdir(parents=True)
+        for file in weights.files:
+            link_or_copy(sources[name] / file, folder / name / file)
+    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
+    return Release(folder / MANIFEST, manifest)

@@ -1,0 +1,124 @@
+"""One pass of llm-compressor over a model, into a scratch folder."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from compressed_tensors.offload import update_offload_parameter
+from llmcompressor import oneshot
+from llmcompressor.modeling.moe.linearize import load_quantizable_moe
+from llmcompressor.pipelines.cache import IntermediatesCache
+from loguru import logger
+from torch.utils.data import DataLoader
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+
+from pipeline import progress
+from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.layout import FUSED
+from pipeline.checkpoint.loading import Model, auto_class, decoder_layers, device_for, hf_config, room, serving_dtype, working_dtype
+from pipeline.checkpoint.tokenizer import load_tokenizer
+from pipeline.data.corpus import Tokens
+from pipeline.quantize.job import BATCH_TOKENS, Job, resident_bytes
+from pipeline.quantize.modifiers import modifiers
+
+FALLBACKS = re.compile(r"Hessian inversion failed|Skipping (smooth_layer|SmoothQuant|\S+ for mapping)")
+CPU_BATCH_TOKENS = 2048
+
+
+@contextmanager
+def _fallbacks() -> Iterator[list[str]]:
+    heard: list[str] = []
+    sink = logger.add(
+        lambda line: heard.append(line.record["message"]),
+        filter=lambda record: bool(FALLBACKS.match(record["message"])),
+        level="INFO",
+    )
+    try:
+        yield heard
+    finally:
+        logger.remove(sink)
+
+
+def _load(source: Checkpoint, device: torch.device, trust: bool) -> Model:
+    exact = device.type == "cpu" and working_dtype(source, device) == torch.float32
+    dtype, kind = torch.float32 if exact else serving_dtype(source), auto_class(source, hf_config(source, trust))
+    with ExitStack() as stack:
+        if source.config.get("num_experts"):
+            # It leaves its own mapping registered, under which no later load finds the experts.
+            family = source.config.raw["model_type"]
+            usual = get_checkpoint_conversion_mapping(family)
+            stack.callback(register_checkpoint_conversion_mapping, family, usual, overwrite=True)
+            stack.enter_context(load_quantizable_moe(kind))
+        return kind.from_pretrained(source.folder, dtype=dtype, trust_remote_code=trust)
+
+
+def _show_progress(model: Model) -> None:
+    layers, reached = decoder_layers(model), set[int]()
+
+    def report(at: int, *_: Any) -> None:
+        if at not in reached:
+            reached.add(at)
+            progress.advance("layers", at, len(layers))
+
+    for at, layer in enumerate(layers):
+        layer.register_forward_pre_hook(partial(report, at))
+
+
+def _share_scales(model: Model) -> None:
+    """vLLM would round each member of a fused matrix a second time, to the largest scale."""
+    for parent in model.modules():
+        for names in FUSED:
+            members = [getattr(parent, name, None) for name in names]
+            scales = [getattr(member, "weight_scale", None) for member in members]
+            if len(found := [scale for scale in scales if scale is not None]) == len(names):
+                largest = torch.stack(found).amax(0)
+                for member in members:
+                    update_offload_parameter(member, "weight_scale", largest)
+
+
+def compress(source: Checkpoint, job: Job, text: list[Tokens], damping: float, into: Path, compute: Compute) -> list[str]:
+    """Returns the fallbacks that llm-compressor logged."""
+    device, tokens = device_for(compute), sum(map(len, text))
+    model = _load(source, device, compute.trust_remote_code)
+    on_gpu = device.type == "cuda"
+    roomy = on_gpu and room(compute) >= resident_bytes(source, job, tokens)
+    options: dict[str, Any] = {}
+    if roomy and job.fast:
+        model.to(device)
+        options["sequential_offload_device"] = str(device)
+    if text:
+        budget = CPU_BATCH_TOKENS if not on_gpu else BATCH_TOKENS if roomy else 1
+        size = max(1, budget // len(text[0])) if job.fast else 1
+        rows: Any = [{"input_ids": torch.tensor(window)} for window in text]
+        options["dataset"] = DataLoader(rows, batch_size=size)
+        options["pipeline"] = "sequential"
+        # Only GPTQ changes a layer's outputs while it calibrates, so only it needs a second pass.
+        options["propagate_error"] = not job.fast or (job.layout.number == "int" and job.scheme != "awq")
+        _show_progress(model)
+    with ExitStack() as stack:
+        heard = stack.enter_context(_fallbacks())
+        if not on_gpu:  # its AWQ pins memory, which fails without an accelerator
+            stack.enter_context(patch.object(IntermediatesCache, "pin_memory"))
+        elif job.fast:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")  # TF32
+        oneshot(
+            model=model,
+            processor=load_tokenizer(source.folder, compute.trust_remote_code),
+            recipe=modifiers(model, job, damping, offloaded=on_gpu and not roomy),
+            trust_remote_code_model=compute.trust_remote_code,
+            **options,
+        )
+    if job.layout.scales == "tensor":
+        _share_scales(model)
+    progress.advance("writing")
+    model.generation_config = transformers.GenerationConfig()  # the source's is copied as a file
+    model.save_pretrained(into, max_shard_size="4GB")
+    return heard

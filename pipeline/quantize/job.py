@@ -1,0 +1,88 @@
+"""What to make, what it takes, and what came of it."""
+
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.layout import Layout, layout_for
+from pipeline.data.corpus import Tokens
+from pipeline.findings import Finding, Rule
+from pipeline.hardware import GIB
+from pipeline.recipe import Format
+from pipeline.record import Record
+
+BATCH_TOKENS = 2**14
+# AWQ fits one number for each group of layers, on twenty passes over its text.
+AWQ_WINDOW, AWQ_WINDOWS = 512, 64
+
+FALLBACK = Rule(
+    "quantizer-fallback",
+    "warning",
+    "llm-compressor rounds a layer plainly, or skips its scaling, when calibration fails for it.",
+    "Give it more, and more varied, calibration text.",
+)
+THIN = Rule(
+    "calibration-thin",
+    "warning",
+    "With fewer calibration tokens than a layer has inputs, GPTQ fits the text and not the task.",
+    "Raise calibration.samples or calibration.length, or give more data.",
+)
+REPAIRED = Rule(
+    "layers-kept",
+    "info",
+    "The 4-bit artifact missed the drift gate, so its most sensitive layers stay in 16 bits.",
+    "Nothing to do. quality.repair turns this off.",
+)
+RULES = [FALLBACK, THIN, REPAIRED]
+
+
+class Job(Record):
+    scheme: str
+    format: Format = "compressed-tensors"
+    group_size: int | None = None  # None: the scheme's own
+    kv_scales: bool = False
+    fast: bool = True  # False: llm-compressor's own settings, to compare with
+
+    @property
+    def layout(self) -> Layout:
+        layout = layout_for(self.scheme, self.format)
+        regrouped = self.group_size and layout.scales == "group"
+        return layout.grouped(self.group_size) if self.group_size and regrouped else layout
+
+    @property
+    def has_kv_scales(self) -> bool:
+        """The awq and gptq formats have no place for them."""
+        return self.kv_scales and self.layout.container not in ("awq", "gptq")
+
+    @property
+    def calibrates(self) -> bool:
+        return self.has_kv_scales or self.scheme not in ("fp8", "fp8-block")
+
+    def text(self, windows: list[Tokens]) -> list[Tokens]:
+        """The part of the calibration windows that this scheme reads."""
+        if not self.calibrates:
+            return []
+        if self.scheme != "awq" or not self.fast:
+            return windows
+        size = min(AWQ_WINDOW, len(windows[0]))
+        pieces = [w[at : at + size] for w in windows for at in range(0, len(w) - size + 1, size)]
+        count = min(len(pieces), AWQ_WINDOWS * AWQ_WINDOW // size)
+        return [pieces[at * len(pieces) // count] for at in range(count)]
+
+
+class Artifact(Record):
+    scheme: str
+    format: str
+    group_size: int | None = None
+    calibration_tokens: int = 0
+    kept_layers: list[int] = []  # in 16 bits
+    seconds: float = 0.0
+    findings: list[Finding] = []
+
+
+def resident_bytes(model: Checkpoint, job: Job, tokens: int) -> int:
+    """GPU memory that lets the weights and all activations stay there."""
+    hidden = model.config.get("hidden_size", 4096)
+    widest = model.config.get("intermediate_size", 4 * hidden)
+    experts = model.config.get("num_experts", 0) * model.config.get("moe_intermediate_size", widest) ** 2
+    activations = 2 * tokens * (3 * hidden + 2 * widest * (job.scheme == "awq"))
+    batch = 16 * min(tokens, BATCH_TOKENS) * widest
+    hessians = 4 * (5 * widest**2 + experts + 8 * hidden * widest) * (job.scheme not in ("awq", "fp8"))
+    return int(1.2 * model.weights_bytes + activations + batch + hessians + 2 * GIB)

@@ -1,0 +1,111 @@
+"""One artifact from one model. Importing this loads no torch."""
+
+import gc
+import tempfile
+import time
+from pathlib import Path
+
+from pipeline import progress
+from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.layout import SCHEMES
+from pipeline.checkpoint.source import fetch_model
+from pipeline.checks import Options, check_folder
+from pipeline.data.corpus import Tokens
+from pipeline.data.reading import read_examples
+from pipeline.drift.results import NO_USER_DATA
+from pipeline.drift.text import build_corpus, general_examples, general_tokens_needed, sample_general_text
+from pipeline.engine.versions import GPU_VERSION
+from pipeline.errors import BadInput, Rejected
+from pipeline.files import new_folder
+from pipeline.findings import describe, errors_in
+from pipeline.hardware import device_named
+from pipeline.plan import Setup, plan_for
+from pipeline.quantize.job import FALLBACK, THIN, Artifact, Job
+from pipeline.recipe import Calibration, Format, Quality
+
+DAMPINGS = (0.01, 0.1)
+SINGULAR = "Hessian inversion failed"
+
+
+def quantize_into(model: Path, job: Job, windows: list[Tokens], out: Path, compute: Compute) -> Artifact:
+    from pipeline.quantize.compress import compress
+    from pipeline.quantize.export import export
+
+    started, source, text = time.monotonic(), Checkpoint(model), job.text(windows)
+    tokens, widest, findings = sum(map(len, text)), source.config.get("intermediate_size", 0), []
+    if job.scheme in ("gptq", "gptq8", "int8") and tokens < widest:
+        findings.append(THIN.found(f"{tokens} tokens calibrate layers with {widest} inputs.", tokens=tokens))
+    out.mkdir(exist_ok=True)
+    for damping in DAMPINGS:
+        with tempfile.TemporaryDirectory(dir=out) as scratch:
+            heard = compress(source, job, text, damping, Path(scratch), compute)
+            gc.collect()
+            if damping != DAMPINGS[-1] and any(SINGULAR in line for line in heard):
+                findings.append(FALLBACK.found(f"{SINGULAR} at damping {damping}, so it was raised."))
+                continue
+            export(source, Checkpoint(Path(scratch)), job.layout, out)
+            break
+    return Artifact(
+        scheme=job.scheme,
+        format=job.layout.container,
+        group_size=job.layout.group_size,
+        calibration_tokens=tokens,
+        seconds=time.monotonic() - started,
+        findings=[*findings, *(FALLBACK.found(f"{job.scheme}: {line}") for line in dict.fromkeys(heard))],
+    )
+
+
+def _group_size(source: Checkpoint, job: Job, tp: int) -> int | None:
+    """Which group size fits doesn't depend on the card, so plan for one that holds anything."""
+    setup = Setup(device_named("sm=9.0,memory=100000"), GPU_VERSION, tp)
+    outlook = plan_for(source.config, setup, [job.scheme], job.format).candidates[0]
+    if outlook.runs is False:
+        raise BadInput(f"vLLM could not serve this model as {job.scheme}. {outlook.reason}")
+    return outlook.group_size
+
+
+def quantize(
+    model: str | Path,
+    scheme: str,
+    out: str | Path,
+    *,
+    data: str | Path | None = None,
+    calibration: Calibration | None = None,
+    format: Format = "compressed-tensors",
+    tp: int = 1,
+    max_memory_gib: float | None = None,
+    trust_remote_code: bool = False,
+) -> Artifact:
+    """Quantize into the new folder `out`. The rows that `drift` measures on are left out."""
+    if scheme not in SCHEMES:
+        raise BadInput(f"There is no scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
+    settings, quality = calibration or Calibration(), Quality()
+    own = read_examples(data) if data else None
+    source = Checkpoint(fetch_model(model).folder)
+    if source.config.get("quantization_config") or not source.shards:
+        raise BadInput(f"{model} must hold unquantized safetensors. `tuneship merge --base` converts pickles.")
+    options = Options(trust_remote_code=trust_remote_code)
+    if errors := errors_in(known := check_folder(source.folder, options).findings):
+        raise Rejected(f"{model} is faulty. Try `tuneship check --fix`.\n{describe(errors)}")
+    job = Job(scheme=scheme, format=format, kv_scales=settings.kv_scales)
+    job = job.model_copy(update={"group_size": _group_size(source, job, tp)})
+    compute = Compute(max_bytes=int(max_memory_gib * 2**30) if max_memory_gib else None, trust_remote_code=trust_remote_code)
+    with new_folder(Path(out)) as draft:
+        windows, notes = [], []
+        if job.calibrates:
+            sampled = None
+            if not settings.general_data and (settings.general_share or not own):
+                with progress.stage("general text"):
+                    needed = general_tokens_needed(settings, Quality(samples=1), bool(own))
+                    sampled = sample_general_text(source.folder, needed, settings.seed, compute)
+            general = general_examples(sampled, settings)
+            held = quality if own else Quality(samples=1)
+            windows = build_corpus(source.folder, own, general, settings, held, trust_remote_code).calibration
+            notes = [] if own else [NO_USER_DATA.found("Calibrated on general text alone.")]
+        with progress.stage(f"quantize {scheme}"):
+            made = quantize_into(source.folder, job, windows, draft, compute)
+        found = [finding for finding in check_folder(draft, options).findings if finding not in known]
+        if errors := errors_in(found):
+            raise Rejected(f"The quantized model is faulty, and was not kept.\n{describe(errors)}")
+    return made.model_copy(update={"findings": [*notes, *made.findings, *found]})

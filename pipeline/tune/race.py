@@ -1,0 +1,130 @@
+"""Heats until no flag gains, then the winner alone."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pipeline import progress
+from pipeline.bench.measure import Measurement
+from pipeline.engine.turn import sole_use
+from pipeline.files import digest_of
+from pipeline.findings import Finding
+from pipeline.hardware import other_users
+from pipeline.manifest import Flag
+from pipeline.plan.audit import audit
+from pipeline.record import Record
+from pipeline.tune.course import BUSY, CLIENT_BOUND, Course, Outcome, Trial
+from pipeline.tune.heat import run_heat
+from pipeline.tune.proposals import first_trials, next_trials
+from pipeline.tune.ranking import BASELINE, ranked, why_it_won, why_none_won
+from pipeline.tune.settings import MEMORY_FLAGS, env_of, flags_of
+
+
+class Heat(Record):
+    name: str
+    outcomes: list[Outcome]
+    seconds: float
+    findings: list[Finding] = []
+
+
+class Race(Record):
+    heats: list[Heat]
+    winner: Outcome | None = None  # as confirmed alone
+    flags: list[Flag] = []
+    env: dict[str, str] = {}
+    baseline: Measurement | None = None
+    why: str
+    findings: list[Finding] = []
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for heat in self.heats for outcome in heat.outcomes]
+
+
+class _Unsettled(Exception):
+    """A heat in which a server failed is not kept: the cause may be gone next time."""
+
+    def __init__(self, heat: Heat) -> None:
+        self.heat = heat
+
+
+def _heat(course: Course, name: str, trials: Sequence[Trial], found: Measurement | None = None) -> Heat:
+    recipe, confirming = course.recipe, name.startswith("confirm")
+    launches = [
+        (trial, (entry := course.entries[trial.entry]).digest, entry.may_win, flags_of(course, trial), env_of(course, trial))
+        for trial in trials
+    ]
+    conditions = [course.machine, course.engine.version, recipe.workload.model_copy(update={"trace": None}), recipe.quality]
+    probes = [recipe.tuning.probe_s, recipe.tuning.rounds, digest_of(course.requests), digest_of(course.reference)]
+
+    def run(_: Path) -> Heat:
+        with sole_use():
+            started, others = time.monotonic(), other_users(course.machine.device)
+            outcomes = run_heat(course, name, trials, found, confirming)
+        busy = [BUSY.found(f"{others} as the servers start.")] if others else []
+        heat = Heat(name=name, outcomes=outcomes, seconds=time.monotonic() - started, findings=busy)
+        if any(outcome.failure for outcome in outcomes):
+            raise _Unsettled(heat)
+        return heat
+
+    with progress.stage(f"race: {name}"):
+        try:
+            return course.store.build("heat", [name, launches, conditions, probes, found, course.nonce], Heat, run).result
+        except _Unsettled as unsettled:
+            return unsettled.heat
+
+
+def _search(course: Course) -> list[Heat]:
+    heats = [_heat(course, "heat 1", first_trials(course))]
+    while leaders := ranked(course, heats[-1].outcomes):
+        tried = [outcome.trial for heat in heats for outcome in heat.outcomes]
+        if not (trials := next_trials(course, leaders[0], tried)):
+            break
+        if sum(heat.seconds for heat in heats) > course.recipe.tuning.budget_s:
+            progress.log.info("The time budget is spent, so %d more trials are left out.", len(trials))
+            break
+        heats.append(_heat(course, f"heat {len(heats) + 1}", [leaders[0].trial, *trials]))
+    return heats
+
+
+def _findings(course: Course, heats: Sequence[Heat]) -> Iterator[Finding]:
+    for heat in heats:
+        yield from heat.findings
+        for outcome in heat.outcomes:
+            label, named = outcome.trial.label, {flag.name for flag in flags_of(course, outcome.trial)}
+            if outcome.measured and outcome.measured.figures.client_bound:
+                yield CLIENT_BOUND.found(f"The load generator was the limit for {label}.")
+            if outcome.startup and not named & {"linear-backend", "data-parallel-size"}:
+                resized = {flag.name for flag in outcome.trial.tuned} | set(course.recipe.engine.flags)
+                as_planned = len(heat.outcomes) == 1 and not resized & {*MEMORY_FLAGS, "kv-cache-dtype"}
+                yield from audit(label, course.entries[outcome.trial.entry].planned, outcome.startup, as_planned)
+
+
+def race(course: Course) -> Race:
+    heats = _search(course)
+    contenders: dict[str, tuple[Outcome, Heat]] = {}
+    for heat in reversed(heats):
+        for outcome in ranked(course, heat.outcomes):
+            contenders.setdefault(outcome.trial.label, (outcome, heat))
+    baseline = next((one.measured for one in heats[0].outcomes if one.trial == BASELINE), None)
+    winner, why, fallen = None, "", list[Trial]()
+    for outcome, heat in contenders.values():
+        heats.append(_heat(course, f"confirm {outcome.trial.label}", [outcome.trial], outcome.measured))
+        if (confirmed := heats[-1].outcomes[0]).qualifies:
+            winner = confirmed
+            why = why_it_won(course, outcome, [one for one in heat.outcomes if one.trial not in fallen])
+            if outcome.trial.tuned and heat is not heats[0]:
+                why = f"{why_it_won(course, ranked(course, heats[0].outcomes)[0], heats[0].outcomes)} Then {why}"
+            why += "".join(f" {trial.label} led, and failed when it was run alone." for trial in fallen)
+            break
+        fallen.append(outcome.trial)
+    final = {one.trial.label: one for heat in heats for one in heat.outcomes}
+    return Race(
+        heats=heats,
+        winner=winner,
+        flags=flags_of(course, winner.trial) if winner else [],
+        env=env_of(course, winner.trial) if winner else {},
+        baseline=winner.measured if winner and winner.trial == BASELINE else baseline,
+        why=why or why_none_won(course, list(final.values())),
+        findings=list({found.message: found for found in _findings(course, heats)}.values()),
+    )

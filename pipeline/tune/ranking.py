@@ -1,0 +1,81 @@
+"""Who won, and why, in words."""
+
+import math
+from collections.abc import Sequence
+
+from pipeline.bench.measure import Measurement
+from pipeline.bench.stats import over_rounds
+from pipeline.checkpoint.layout import UNQUANTIZED
+from pipeline.tune.course import Course, Outcome, Trial
+
+LEAST_GAIN = 1.02
+CLEAR_GAIN = 1.25
+BASELINE = Trial(entry=UNQUANTIZED)
+
+
+def beats(ours: Measurement, theirs: Measurement) -> bool:
+    """By more than the noise. A round sends both the same requests, so rounds are compared in pairs."""
+    if ours.objective == "goodput":
+        return ours.score.value >= (theirs.score.high or math.inf)
+    if ours.merit < LEAST_GAIN * theirs.merit:
+        return False
+    pairs = zip(ours.rounds, theirs.rounds, strict=False)
+    gains = [math.log(ours.merit_of(a) / theirs.merit_of(b)) for a, b in pairs]
+    return min(gains) > math.log(CLEAR_GAIN) or (over_rounds(gains, confidence=0.9).low or 0) > 0
+
+
+def ranked(course: Course, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Best first. Of those that the fastest doesn't beat, fewer flags win, and then less drift."""
+    left = [one for one in outcomes if one.qualifies and course.entries[one.trial.entry].may_win]
+    order = []
+    while left:
+        fastest = max(left, key=lambda one: one.merit).measured
+        assert fastest
+        level = [one for one in left if one.measured and (one.measured is fastest or (one.measured.complete and not beats(fastest, one.measured)))]
+        order.append(min(level, key=lambda one: (len(one.trial.tuned), course.entries[one.trial.entry].kl)))
+        left.remove(order[-1])
+    return order
+
+
+def why_it_won(course: Course, winner: Outcome, outcomes: Sequence[Outcome]) -> str:
+    """From the heat that `winner` ran in, where it met its rivals on equal terms."""
+    assert winner.measured
+    label, goal = winner.trial.label, winner.measured.objective
+    rivals = [one for one in ranked(course, outcomes) if one.trial != winner.trial]
+    if not rivals:
+        return f"{label} was the only candidate to pass every gate, at {winner.measured}."
+    rival = max(rivals, key=lambda one: one.merit)
+    assert rival.measured
+    if beats(winner.measured, rival.measured) or not rival.measured.complete:
+        best = "lowest" if goal == "latency" else "highest"
+        return f"{label} had the {best} {goal} of those that passed the drift gate: {winner.measured}, against {rival.measured} for {rival.trial.label}."
+    simpler = len(winner.trial.tuned) < len(rival.trial.tuned)
+    return (
+        f"{label} ({winner.measured}) and {rival.trial.label} ({rival.measured}) are within the "
+        f"noise of each other, and {label} {'keeps more defaults' if simpler else 'drifts less'}."
+    )
+
+
+def why_none_won(course: Course, outcomes: Sequence[Outcome]) -> str:
+    timed = [one for one in outcomes if one.measured and course.entries[one.trial.entry].may_win]
+    if not timed:
+        return "No candidate ran soundly in vLLM."
+
+    def overshoot(outcome: Outcome) -> float:
+        assert outcome.measured
+        figures = outcome.measured.figures
+        limits = ((figures.ttft, slo.ttft_ms), (figures.tpot, slo.tpot_ms))
+        return max((seen.p95.value / limit for seen, limit in limits if seen and limit), default=0)
+
+    slo, device = course.recipe.workload.slo, course.machine.device
+    closest = min(timed, key=overshoot)
+    assert closest.measured
+    figures, planned = closest.measured.figures, course.entries[closest.trial.entry].planned
+    load = f"{figures.rate:.2g} requests/s" if figures.rate else f"{figures.streams} at a time"
+    seen = [f"{name} {one.p95.value:,.1f} ms" for name, one in (("TTFT", figures.ttft), ("TPOT", figures.tpot)) if one]
+    sentences = [f"Nothing meets the SLO. {closest.trial.label} came closest, with p95 {' and '.join(seen)} at {load}."]
+    if slo.ttft_ms and (floor := planned.prefill_floor_ms) and floor > slo.ttft_ms:
+        sentences.append(f"At its peak arithmetic the {device.name} needs {floor:,.0f} ms for such a prompt.")
+    if slo.tpot_ms and (ceiling := planned.decode_ceiling_tokens_per_s) and 1000 / ceiling > slo.tpot_ms:
+        sentences.append(f"At its full bandwidth the {device.name} needs {1000 / ceiling:.1f} ms a token.")
+    return " ".join(sentences)

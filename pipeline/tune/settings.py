@@ -1,0 +1,80 @@
+"""A trial's flags and environment, each flag with its reason, and the memory that it takes."""
+
+import math
+
+from pipeline.checkpoint.rope import context_length
+from pipeline.hardware import GIB
+from pipeline.manifest import Flag
+from pipeline.plan.memory import UTILIZATION, working_bytes
+from pipeline.plan.shape import shape_of
+from pipeline.tune.course import Course, Entry, Trial
+
+MEMORY_FLAGS = {"gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override"}
+SERVER_BYTES = 3 * GIB  # CUDA's context and graphs; on a CPU, Python and torch
+OPEN_LOOP_ROOM = 3  # a goodput search holds more requests at once than the closed loop does
+
+
+def _context(course: Course, entry: Entry) -> int:
+    pinned = course.recipe.engine.flags.get("max-model-len")
+    asked = pinned if isinstance(pinned, int) and pinned > 0 else course.recipe.context_length
+    return asked or context_length(entry.config, course.engine.release)
+
+
+def kv_pool_bytes(course: Course, entry: Entry) -> int | None:
+    """Enough that the workload is never short of KV cache. None where that is unknown."""
+    if not (shape := shape_of(entry.config, course.recipe.target.count)):
+        return None
+    open_loop = course.recipe.workload.goal == "goodput" or course.recipe.workload.rate
+    streams = max(course.streams, 16) * OPEN_LOOP_ROOM if open_loop else course.streams
+    tokens = max(streams * (course.lengths.longest + 128), _context(course, entry) + 256)
+    return 2 * shape.kv_values * tokens
+
+
+def shared_bytes(course: Course, trial: Trial) -> int | None:
+    """What the server takes with such a pool. None where it must have the device to itself."""
+    entry, named = course.entries[trial.entry], {flag.name for flag in flags_of(course, trial)}
+    pool, weights = kv_pool_bytes(course, entry), entry.planned.weights_bytes
+    pinned = MEMORY_FLAGS & set(course.recipe.engine.flags)
+    if not pool or not weights or pinned or named & {"data-parallel-size"}:
+        return None
+    shape = shape_of(entry.config, course.recipe.target.count)
+    assert shape
+    budget = next((flag.value for flag in trial.tuned if flag.name == "max-num-batched-tokens"), None)
+    return weights + pool + working_bytes(shape, course.machine.device) * (2 if budget else 1) + SERVER_BYTES
+
+
+def _necessary(course: Course, entry: Entry) -> list[Flag]:
+    recipe, device, flags = course.recipe, course.machine.device, []
+
+    def add(name: str, value: object, reason: str) -> None:
+        flags.append(Flag(name=name, value=value, reason=reason))
+
+    context, capacity = _context(course, entry), entry.planned.kv_tokens
+    if recipe.context_length:
+        add("max-model-len", recipe.context_length, "The recipe's context_length.")
+    elif not device.is_cpu and (capacity is None or capacity < 1.2 * context):
+        add("max-model-len", -1, f"The KV cache may not hold {context} tokens, so vLLM fits the context to it.")
+    if device.is_cpu:
+        add("enforce-eager", True, "Compiling takes many minutes on a CPU.")
+    elif course.max_bytes and course.max_bytes < device.memory_bytes:
+        share = round(UTILIZATION * course.max_bytes / device.memory_bytes, 3)
+        add("gpu-memory-utilization", share, "The recipe's target.max_memory_gib.")
+    if recipe.target.count > 1:
+        add("tensor-parallel-size", recipe.target.count, "The recipe's target.count.")
+    if recipe.trust_remote_code:
+        add("trust-remote-code", True, "The recipe allows the model's own code.")
+    return flags
+
+
+def flags_of(course: Course, trial: Trial) -> list[Flag]:
+    pinned = [Flag(name=name, value=value, reason="Set in the recipe.") for name, value in course.recipe.engine.flags.items()]
+    flags = [*_necessary(course, course.entries[trial.entry]), *trial.tuned, *pinned]
+    return [flag for flag in {flag.name: flag for flag in flags}.values() if flag.value is not None]
+
+
+def env_of(course: Course, trial: Trial) -> dict[str, str]:
+    if not course.machine.device.is_cpu:
+        return dict(course.recipe.engine.env)
+    pool = kv_pool_bytes(course, course.entries[trial.entry]) or 4 * GIB
+    pool = min(pool, course.machine.device.memory_bytes // 4)
+    return {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(pool / GIB))} | course.recipe.engine.env
