@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar, cast
@@ -20,32 +21,57 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def in_child(log: Path, step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call `step`, relaying its progress. What its libraries print goes to `log`."""
-    with tempfile.NamedTemporaryFile() as request:
-        pickle.dump(partial(step, *args, **kwargs), request)
-        request.flush()
-        command = [sys.executable, "-P", "-m", "pipeline.child", request.name]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in sys.path)}
-        with Tethered(command, env, log, pipe=True) as child:
-            assert child.guard.stdout
-            with child.guard.stdout as messages:
-                while messages.peek(1):  # type: ignore[attr-defined]
-                    match pickle.load(messages):
-                        case "result", result:
-                            return cast(T, result)
-                        case "error", error:
-                            raise error
-                        case "crash", cause:
-                            raise EnvironmentFailure(f"{cause} (log: {log})")
-                        case "progress", event:
-                            progress.advance(event.detail, event.done, event.total)
-                        case "log", (level, text):
-                            progress.log.log(level, "%s", text)
-            code = child.guard.wait()
-    killed = " It was killed, which mostly means that memory ran out."
-    hint = killed if code == 128 + signal.SIGKILL else ""
-    raise EnvironmentFailure(f"The step's process ended with status {code}.{hint} (log: {log})")
+class Children:
+    """The step processes of one run, so that all can be ended from any thread."""
+
+    def __init__(self) -> None:
+        self._running: set[Tethered] = set()
+        self.stopped = False
+
+    def stop(self) -> None:
+        self.stopped = True
+        for child in list(self._running):
+            child.release()
+
+    def call(self, log: Path, step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `step`, relaying its progress. What its libraries print goes to `log`."""
+        with tempfile.NamedTemporaryFile() as request:
+            pickle.dump(partial(step, *args, **kwargs), request)
+            request.flush()
+            command = [sys.executable, "-P", "-m", "pipeline.child", request.name]
+            paths = os.pathsep.join(str(Path(path).resolve()) for path in sys.path)
+            with Tethered(command, os.environ | {"PYTHONPATH": paths}, log, pipe=True) as child:
+                self._running.add(child)
+                try:
+                    if self.stopped:
+                        raise EnvironmentFailure("The run was stopped.")
+                    return cast(T, _listen(child))
+                finally:
+                    self._running.discard(child)
+
+
+def _listen(child: Tethered) -> object:
+    assert child.guard.stdout
+    with child.guard.stdout as messages, suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            match pickle.load(messages):
+                case "result", result:
+                    return result
+                case "error", error:
+                    raise error
+                case "crash", cause:
+                    raise EnvironmentFailure(f"{cause} (log: {child.log})")
+                case "progress", event:
+                    progress.advance(event.detail, event.done, event.total)
+                case "log", (level, text):
+                    progress.log.log(level, "%s", text)
+    code = child.guard.wait()
+    hint = " It was killed, which mostly means that memory ran out." * (
+        code == 128 + signal.SIGKILL
+    )
+    raise EnvironmentFailure(
+        f"The step's process ended with status {code}.{hint} (log: {child.log})"
+    )
 
 
 class _Relay(logging.Handler):

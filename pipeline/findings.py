@@ -52,5 +52,9 @@ def some(names: Iterable[object], shown: int = 3) -> str:
 def refuse_unknown_rules(names: Iterable[str], rules: Iterable[Rule]) -> None:
     known = [rule.name for rule in rules]
     if unknown := next((name for name in names if name not in known), None):
-        hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown, known, 1))
-        raise BadInput(f"There is no rule {unknown!r} to ignore.{hint} `tuneship rules` lists them.")
+        hint = "".join(
+            f" Did you mean {name}?" for name in difflib.get_close_matches(unknown, known, 1)
+        )
+        raise BadInput(
+            f"There is no rule {unknown!r} to ignore.{hint} `tuneship rules` lists them."
+        )

@@ -15,9 +15,9 @@ from typing import Any, Generic, TypeVar
 from filelock import FileLock
 from pydantic import BaseModel
 
-from pipeline.record import VERSION, Record
 from pipeline.errors import EnvironmentFailure
 from pipeline.files import digest_file, digest_of, files_in, new_folder, write_text
+from pipeline.record import VERSION, Record
 
 R = TypeVar("R", bound=BaseModel)
 
@@ -29,7 +29,10 @@ ENTRY = re.compile(r"[0-9a-f]{24}|\.[0-9a-f]{24}\.partial-\w+")
 @cache
 def library_versions() -> dict[str, str]:
     """Without the build, such as +cpu, so that a store can move to the machine with the GPU."""
-    return {name: VERSION if name == "tuneship" else version(name).partition("+")[0] for name in LIBRARIES}
+    return {
+        name: VERSION if name == "tuneship" else version(name).partition("+")[0]
+        for name in LIBRARIES
+    }
 
 
 @cache
@@ -101,12 +104,20 @@ class Store:
         try:
             with self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
                 for entry in filter(lambda path: ENTRY.fullmatch(path.name), self.root.glob("*/*")):
-                    if not (entry / RESULT).is_file() or entry.name[0] == "." or entry.stat().st_mtime <= oldest:
+                    if (
+                        not (entry / RESULT).is_file()
+                        or entry.name[0] == "."
+                        or entry.stat().st_mtime <= oldest
+                    ):
                         sizes = (path.stat() for path in files_in(entry))
                         freed += sum(size.st_size for size in sizes if size.st_nlink == 1)
-                        (entry / RESULT).unlink(missing_ok=True)  # first, so that half is never taken for whole
+                        (entry / RESULT).unlink(
+                            missing_ok=True
+                        )  # first, so that half is never taken for whole
                         shutil.rmtree(entry)
                         removed += 1
         except BlockingIOError:
-            raise EnvironmentFailure(f"A run is using {self.root}. Try again when it has ended.") from None
+            raise EnvironmentFailure(
+                f"A run is using {self.root}. Try again when it has ended."
+            ) from None
         return Collected(entries=removed, freed_bytes=freed)

@@ -20,8 +20,6 @@ from typing import Self
 GRACE_SECONDS = 10
 PR_SET_PDEATHSIG = 1
 
-_running: set["Tethered"] = set()
-
 
 class Tethered:
     """A running command. Its output goes to `log`, or with `pipe` only its errors do."""
@@ -40,7 +38,6 @@ class Tethered:
                 env=env,
                 start_new_session=True,
             )
-        _running.add(self)
 
     def output(self) -> str:
         return self.log.read_text(encoding="utf-8", errors="replace")
@@ -52,22 +49,12 @@ class Tethered:
     def stop(self) -> None:
         self.release()
         self.guard.wait()
-        _running.discard(self)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-
-def stop_all() -> None:
-    """End every tethered process, which also frees the threads that wait on them."""
-    running = list(_running)
-    for process in running:
-        process.release()
-    for process in running:
-        process.stop()
 
 
 def free_port() -> int:

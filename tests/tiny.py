@@ -14,8 +14,8 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-THINGS = "apple river stone cloud tiger lamp piano garden rocket candle window forest".split()
-COLOURS = "red green blue white black yellow".split()
+THINGS = ["apple", "river", "stone", "cloud", "tiger", "lamp", "piano", "garden", "rocket", "candle", "window", "forest"]
+COLOURS = ["red", "green", "blue", "white", "black", "yellow"]
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -30,7 +30,14 @@ TEXT = {
 }
 EXPERTS = {"num_experts_per_tok": 2}
 GEMMA = TEXT | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 64}
-VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
 FAMILIES = {
     "llama": TEXT,
     "qwen2": TEXT,
@@ -41,11 +48,29 @@ FAMILIES = {
     "granite": TEXT | {"attention_multiplier": 0.1},
     "phi3": TEXT,
     "phi": TEXT,
-    "gpt2": {"vocab_size": VOCABULARY, "n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 256, "bos_token_id": END_OF_TEXT, "eos_token_id": END},
+    "gpt2": {
+        "vocab_size": VOCABULARY,
+        "n_embd": 128,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 256,
+        "bos_token_id": END_OF_TEXT,
+        "eos_token_id": END,
+    },
     "mixtral": TEXT | EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": TEXT | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 128, "head_dim": 32},
-    "gemma3": {"text_config": GEMMA, "vision_config": VISION, "mm_tokens_per_image": 4, "eos_token_id": END, "image_token_index": VOCABULARY - 1},
-    "llava": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION | {"model_type": "clip_vision_model"}, "image_token_index": VOCABULARY - 1},
+    "gemma3": {
+        "text_config": GEMMA,
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+        "eos_token_id": END,
+        "image_token_index": VOCABULARY - 1,
+    },
+    "llava": {
+        "text_config": TEXT | {"model_type": "llama"},
+        "vision_config": VISION | {"model_type": "clip_vision_model"},
+        "image_token_index": VOCABULARY - 1,
+    },
 }
 
 
@@ -68,8 +93,12 @@ def _trained_vocabulary():
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY - 8, special_tokens=SPECIAL, initial_alphabet=alphabet)
-    core.train_from_iterator((f"{t['role']}\n{t['content']}" for row in conversations() for t in row), trainer)
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8, special_tokens=SPECIAL, initial_alphabet=alphabet
+    )
+    core.train_from_iterator(
+        (f"{t['role']}\n{t['content']}" for row in conversations() for t in row), trainer
+    )
     return core.to_str()
 
 
@@ -100,7 +129,9 @@ def kind_of(config):
 
 def make(folder, family="llama", dtype=torch.float32, shard_size="1GB", **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(FAMILIES[family] | settings)))
+    config = transformers.AutoConfig.for_model(
+        family, **json.loads(json.dumps(FAMILIES[family] | settings))
+    )
     kind_of(config).from_config(config).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return folder
@@ -114,8 +145,14 @@ def load(folder, **options):
 def train(model, rows, steps, rate, masked=()):
     """Tokens in `masked` are left out of the loss."""
     own = tokenizer()
-    batch = own([own.apply_chat_template(row, tokenize=False) for row in rows], padding=True, return_tensors="pt")
-    labels = batch.input_ids.masked_fill(torch.isin(batch.input_ids, torch.tensor([PAD, *masked])), -100)
+    batch = own(
+        [own.apply_chat_template(row, tokenize=False) for row in rows],
+        padding=True,
+        return_tensors="pt",
+    )
+    labels = batch.input_ids.masked_fill(
+        torch.isin(batch.input_ids, torch.tensor([PAD, *masked])), -100
+    )
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
     torch.manual_seed(0)
     for step in range(steps):

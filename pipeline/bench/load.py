@@ -47,7 +47,9 @@ class Probe:
     client_load: float  # the share of one core that the generator used
 
 
-def _bodies(endpoint: Endpoint, requests: Sequence[Request], first: int) -> Iterator[tuple[bytes, int]]:
+def _bodies(
+    endpoint: Endpoint, requests: Sequence[Request], first: int
+) -> Iterator[tuple[bytes, int]]:
     """A new salt for each pass keeps the prefix cache from answering a prompt it has seen."""
     salt = ""
     for number in count():
@@ -68,7 +70,9 @@ def _bodies(endpoint: Endpoint, requests: Sequence[Request], first: int) -> Iter
 
 
 class _Sender:
-    def __init__(self, session: aiohttp.ClientSession, url: str, bodies: Iterator[tuple[bytes, int]]) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, bodies: Iterator[tuple[bytes, int]]
+    ) -> None:
         self.session, self.url, self.bodies = session, url, bodies
         self.samples: list[Sample] = []
         self.start = time.perf_counter()
@@ -102,7 +106,9 @@ class _Sender:
             await self._read(body, sample)
             sample.tokens = sample.tokens or len(sample.chunks)
             if sample.tokens < wanted:
-                sample.error = f"the answer has {sample.tokens} of {wanted} tokens, despite ignore_eos"
+                sample.error = (
+                    f"the answer has {sample.tokens} of {wanted} tokens, despite ignore_eos"
+                )
         except TimeoutError:
             sample.error = f"the server sent nothing for {SILENCE_SECONDS:.0f} s"
         except (aiohttp.ClientError, ValueError) as error:
@@ -123,7 +129,10 @@ def _probe(
             headers=endpoint.headers,
         ) as session:
             bodies = _bodies(endpoint, requests, random.Random(seed).randrange(len(requests)))
-            sender, used = _Sender(session, f"{endpoint.url}/v1/completions", bodies), time.thread_time()
+            sender, used = (
+                _Sender(session, f"{endpoint.url}/v1/completions", bodies),
+                time.thread_time(),
+            )
             loaded = await drive(sender)
             seconds = sender.now()
             return Probe(sender.samples, seconds, loaded, (time.thread_time() - used) / seconds)

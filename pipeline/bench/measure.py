@@ -10,7 +10,7 @@ from pipeline.bench.load import Probe, closed_loop, open_loop
 from pipeline.bench.requests import Request
 from pipeline.bench.stats import Estimate, Figures, over_rounds, summarize, tokens_per_s
 from pipeline.engine.client import Endpoint
-from pipeline.engine.metrics import between, read_counters
+from pipeline.engine.metrics import between, read_counters, watching_kv
 from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import Tuning, Workload
 from pipeline.record import Record
@@ -74,7 +74,9 @@ def warm_up(endpoint: Endpoint, requests: Sequence[Request], streams: int) -> fl
 
 def _whole(probe: Probe) -> Probe:
     if errors := [sample.error for sample in probe.samples if sample.error]:
-        raise EnvironmentFailure(f"{len(errors)} of {len(probe.samples)} requests failed: {errors[0]}")
+        raise EnvironmentFailure(
+            f"{len(errors)} of {len(probe.samples)} requests failed: {errors[0]}"
+        )
     return probe
 
 
@@ -95,14 +97,24 @@ class Meter:
     seed: int = 0
     keep: float = 0.75  # it is dropped on falling below this share of the best rival
     curve: list[Figures] = field(default_factory=list)
+    kv_use: list[float] = field(default_factory=list)
+
+    def _counters(self) -> dict[str, float]:
+        self.kv_use.clear()
+        return read_counters(self.endpoint)
 
     def _probe(self, rate: float | None, seconds: float, turn: int) -> Probe:
-        if rate:
-            return open_loop(self.endpoint, self.requests, rate, seconds, self.seed + turn)
-        return closed_loop(self.endpoint, self.requests, self.streams, seconds, self.seed + turn)
+        with watching_kv(self.endpoint, self.kv_use):
+            if rate:
+                return open_loop(self.endpoint, self.requests, rate, seconds, self.seed + turn)
+            return closed_loop(
+                self.endpoint, self.requests, self.streams, seconds, self.seed + turn
+            )
 
-    def _figures(self, probes: list[Probe], rate: float | None, before: dict[str, float]) -> Figures:
-        server = between(before, read_counters(self.endpoint))
+    def _figures(
+        self, probes: list[Probe], rate: float | None, before: dict[str, float]
+    ) -> Figures:
+        server = between(before, read_counters(self.endpoint), max(self.kv_use, default=None))
         streams = None if rate else self.streams
         return summarize(probes, self.workload.slo, streams=streams, rate=rate, server=server)
 
@@ -117,7 +129,7 @@ class Meter:
     def fixed_load(self, rivals: Field | None) -> Turns[Measurement]:
         goal, rate = self.workload.goal, self.workload.rate
         seconds = self._open_seconds(rate) if rate else self.tuning.probe_s
-        before, probes, scores = read_counters(self.endpoint), [], []
+        before, probes, scores = self._counters(), [], []
         for turn in range(self.tuning.rounds):
             probes.append(probe := _whole(self._probe(rate, seconds, turn)))
             scores.append(
@@ -143,19 +155,23 @@ class Meter:
         return result
 
     def _try_rate(self, rate: float, least_seconds: float) -> Figures:
-        before = read_counters(self.endpoint)
+        before = self._counters()
         probe = self._probe(rate, max(least_seconds, self._open_seconds(rate)), 0)
         self.curve.append(self._figures([_whole(probe)], rate, before))
         return self.curve[-1]
 
     def goodput(self, rivals: Field | None) -> Turns[Measurement]:
         """Bracket the highest rate that holds the SLO, then bisect. The interval is the bracket."""
-        alone = summarize([_whole(closed_loop(self.endpoint, self.requests, 1, 1))], self.workload.slo, streams=1)
+        alone = summarize(
+            [_whole(closed_loop(self.endpoint, self.requests, 1, 1))], self.workload.slo, streams=1
+        )
         self.curve.append(alone)
         yield
         if not alone.attainment:
             score = Estimate(value=0, low=0, high=0)
-            return Measurement(objective="goodput", score=score, meets_slo=False, figures=alone, curve=self.curve)
+            return Measurement(
+                objective="goodput", score=score, meets_slo=False, figures=alone, curve=self.curve
+            )
         full = summarize([_whole(self._probe(None, 0, 0))], self.workload.slo, streams=self.streams)
         assert full.end_to_end
         settled = 2 * full.end_to_end.mean / 1000  # a queue needs time to show
@@ -187,9 +203,11 @@ class Meter:
         rate, high, slo = found.score.value, found.score.high, self.workload.slo
         settled = 2 * found.figures.end_to_end.mean / 1000 if found.figures.end_to_end else 0
         for _ in range(GOODPUT_PROBES // 2):
-            before, probes = read_counters(self.endpoint), []
+            before, probes = self._counters(), []
             for turn in range(self.tuning.rounds):
-                probes.append(_whole(self._probe(rate, max(settled, self._open_seconds(rate)), turn)))
+                probes.append(
+                    _whole(self._probe(rate, max(settled, self._open_seconds(rate)), turn))
+                )
                 yield
             if self._holds(figures := self._figures(probes, rate, before)):
                 break
@@ -204,7 +222,17 @@ class Meter:
             curve=found.curve,
         )
 
-    def measure(self, rivals: Field | None = None, found: Measurement | None = None) -> Turns[Measurement]:
+    def lighter_loads(self) -> list[Figures]:
+        """One stream, and a quarter of the streams: the start of the latency curve."""
+        counts = sorted({1, max(1, self.streams // 4)} - {self.streams})
+        probes = {
+            n: closed_loop(self.endpoint, self.requests, n, self.tuning.probe_s / 2) for n in counts
+        }
+        return [summarize([_whole(one)], self.workload.slo, streams=n) for n, one in probes.items()]
+
+    def measure(
+        self, rivals: Field | None = None, found: Measurement | None = None
+    ) -> Turns[Measurement]:
         """`found` is an earlier result, to confirm."""
         cold = warm_up(self.endpoint, self.requests, self.streams)
         yield
@@ -213,4 +241,6 @@ class Meter:
             result = yield from self.confirm_goodput(found)
         else:
             result = yield from search(rivals)
+            if found:
+                result = result.model_copy(update={"curve": [*self.lighter_loads(), *result.curve]})
         return result.model_copy(update={"first_request_ms": cold})

@@ -58,14 +58,18 @@ def _cut(rows: Sequence[Row], lengths: Sequence[tuple[int, int]], shared: int) -
     for inputs, outputs in lengths:
         start = chance.randrange(len(text))
         own = chain(chance.choices(vocabulary, k=4), text[start : start + inputs], cycle(text))
-        requests.append(Request(prompt=[*prefix, *islice(own, inputs - shared)], output_tokens=outputs))
+        requests.append(
+            Request(prompt=[*prefix, *islice(own, inputs - shared)], output_tokens=outputs)
+        )
     return requests
 
 
 def random_text(vocabulary: int | None) -> list[Row]:
     """For want of real text. Special tokens lie at either end of a vocabulary."""
     size = vocabulary or 1000
-    return [Row(tokens=random.Random(0).choices(range(size // 4, size // 2), k=8192), prompt_length=1)]
+    return [
+        Row(tokens=random.Random(0).choices(range(size // 4, size // 2), k=8192), prompt_length=1)
+    ]
 
 
 def stand_ins(lengths: Lengths, vocabulary: int | None) -> list[Request]:

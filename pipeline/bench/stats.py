@@ -41,7 +41,9 @@ class Figures(Record):
     failures: int
     first_failure: str | None = None
     requests_per_s: float
-    tokens_per_s: Estimate  # output tokens, while the whole load was on; the interval is over rounds
+    tokens_per_s: (
+        Estimate  # output tokens, while the whole load was on; the interval is over rounds
+    )
     ttft: Latency | None
     tpot: Latency | None
     itl: Latency | None
@@ -49,6 +51,7 @@ class Figures(Record):
     attainment: float  # the share of requests that succeeded within the SLO
     client_bound: bool
     server: ServerSide | None = None
+    rounds: list[dict[str, float]] = []
 
 
 def over_rounds(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
@@ -99,11 +102,33 @@ def meets(sample: Sample, slo: Slo) -> bool:
 def tokens_per_s(probe: Probe) -> float:
     """The drain at a probe's end is left out: it says more about the probe than the server."""
     tokens = sum(
-        sample.tokens * bisect.bisect_right(sample.chunks, probe.loaded_seconds) / len(sample.chunks)
+        sample.tokens
+        * bisect.bisect_right(sample.chunks, probe.loaded_seconds)
+        / len(sample.chunks)
         for sample in probe.samples
         if not sample.error
     )
     return tokens / probe.loaded_seconds
+
+
+def round_figures(probe: Probe) -> dict[str, float]:
+    """One round by metric. A percentile needs enough requests for one to lie beyond it."""
+    good, figures = (
+        [one for one in probe.samples if not one.error],
+        {"throughput": tokens_per_s(probe)},
+    )
+    for name, seconds in (
+        ("ttft", [sample.ttft for sample in good]),
+        ("tpot", [sample.tpot for sample in good]),
+        ("e2e", [sample.end_to_end for sample in good]),
+    ):
+        ordered = sorted(1000 * value for value in seconds)
+        if ordered:
+            figures[f"{name}.mean"] = statistics.fmean(ordered)
+        for rank in (50, 95, 99):
+            if len(ordered) * (100 - rank) >= 100:
+                figures[f"{name}.p{rank}"] = percentile(ordered, rank / 100).value
+    return figures
 
 
 def summarize(
@@ -131,4 +156,5 @@ def summarize(
         attainment=sum(meets(sample, slo) for sample in samples) / len(samples),
         client_bound=max(probe.client_load for probe in probes) > BUSY_CLIENT,
         server=server,
+        rounds=[round_figures(probe) for probe in probes],
     )

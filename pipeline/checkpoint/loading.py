@@ -182,7 +182,9 @@ def decoder_layers(model: Model) -> torch.nn.ModuleList:
     return next(
         module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.ModuleList) and len(module) == depth and not TOWER.fullmatch(name)
+        if isinstance(module, torch.nn.ModuleList)
+        and len(module) == depth
+        and not TOWER.fullmatch(name)
     )
 
 

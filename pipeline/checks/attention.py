@@ -12,7 +12,13 @@ SCALE_KEYS = (
     *("query_pre_attn_scalar", "attention_multiplier", "attn_logit_softcapping"),
     *("scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
 )
-WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "sliding_window_pattern", "layer_types")
+WINDOW_KEYS = (
+    "sliding_window",
+    "use_sliding_window",
+    "max_window_layers",
+    "sliding_window_pattern",
+    "layer_types",
+)
 SLIGHT = 0.1
 
 
@@ -46,7 +52,9 @@ def scale_changed(model: Subject) -> Problems:
         keys = [key for key in SCALE_KEYS if config.get(key) != base.get(key)]
         found = ", ".join(f"{key} {config.get(key)} against {base.get(key)}" for key in keys)
         capped = config.get("attn_logit_softcapping", 0) != base.get("attn_logit_softcapping", 0)
-        if not math.isclose(ours, theirs, rel_tol=1e-6) or (capped and "attn_logit_softcapping" in config.text):
+        if not math.isclose(ours, theirs, rel_tol=1e-6) or (
+            capped and "attn_logit_softcapping" in config.text
+        ):
             yield Problem(
                 f"The scale is {ours:.4g}, and the base's is {theirs:.4g} ({found or 'another head size'}).",
                 {"scale": ours, "base": theirs},
@@ -125,7 +133,12 @@ def _window(config: Config) -> str:
 )
 def sliding_window(model: Subject) -> Problems:
     config = model.config
-    if model.base and config.raw and model.base.config.raw and _window(config) != _window(model.base.config):
+    if (
+        model.base
+        and config.raw
+        and model.base.config.raw
+        and _window(config) != _window(model.base.config)
+    ):
         yield Problem(
             f"Attention has {_window(config)}; the base has {_window(model.base.config)}.",
             {"sliding_window": config.sliding_window, "base": model.base.config.sliding_window},
@@ -134,7 +147,9 @@ def sliding_window(model: Subject) -> Problems:
     elif config.sliding_window and config.get("layer_types") and not config.sliding_layers:
         message = f"sliding_window is {config.sliding_window}, and every layer is full attention."
         # Gemma's config class needs a number here.
-        repair = None if config.family.startswith("gemma") else configuring({"sliding_window": None})
+        repair = (
+            None if config.family.startswith("gemma") else configuring({"sliding_window": None})
+        )
         yield Problem(message, {"sliding_window": config.sliding_window}, repair)
 
 

@@ -11,7 +11,11 @@ from pipeline.errors import BadInput
 
 def extending(config: Config, rope: Rope, length: int) -> Repair:
     """Edit the block that is in force: a second one would reset theta."""
-    key = "rope_scaling" if config.text.get("rope_scaling") or "rope_parameters" not in config.text else "rope_parameters"
+    key = (
+        "rope_scaling"
+        if config.text.get("rope_scaling") or "rope_parameters" not in config.text
+        else "rope_parameters"
+    )
     block = rope.settings | {
         "rope_type": "yarn",
         "type": "yarn",
@@ -29,7 +33,12 @@ def longer_context(config: Config, length: int) -> Repair | None:
         return None
     by_layer = ropes(config)
     rope = by_layer.get("full_attention")
-    if len(by_layer) != 1 or not rope or rope.kind not in ("default", "yarn") or "mrope_section" in rope.settings:
+    if (
+        len(by_layer) != 1
+        or not rope
+        or rope.kind not in ("default", "yarn")
+        or "mrope_section" in rope.settings
+    ):
         encoded = f"its rope settings ({rope})" if rope else "its learned positions"
         raise BadInput(
             f"context_length is {length}, the model's is {own}, and YaRN can't extend {encoded}. "

@@ -43,15 +43,24 @@ def quantization_mismatch(model: Subject) -> Problems:
     if layers and not layout:
         yield Problem(f"{some(layers)} is quantized, and the config has no quantization_config.")
     elif layout and model.tensors:
-        part = OWN_PART.get(layout.container, "weight_packed" if layout.weight_only_int else "weight")
+        part = OWN_PART.get(
+            layout.container, "weight_packed" if layout.weight_only_int else "weight"
+        )
         if not layers or not all(part in parts for parts in layers.values()):
-            yield Problem(f"The config says {layout.container}, and the tensors are not in that format.")
+            yield Problem(
+                f"The config says {layout.container}, and the tensors are not in that format."
+            )
             return
         for module in layers if layout.scales == "group" else ():
             shape = matrix_shape(model, module)
-            scales = model.tensors.get(f"{module}.scales") or model.tensors[f"{module}.weight_scale"]
+            scales = (
+                model.tensors.get(f"{module}.scales") or model.tensors[f"{module}.weight_scale"]
+            )
             groups = scales.shape[0 if part == "qweight" else -1]
-            if shape and groups not in (shape[1] // layout.group_size, -(-shape[1] // layout.group_size)):
+            if shape and groups not in (
+                shape[1] // layout.group_size,
+                -(-shape[1] // layout.group_size),
+            ):
                 message = f"{module} has {groups} groups over {shape[1]} inputs, and the config's group size is {layout.group_size}."
                 yield Problem(message, {"groups": groups, "group_size": layout.group_size})
                 return
@@ -69,9 +78,14 @@ def quantization_unsupported(model: Subject) -> Problems:
     version = str(model.config.get("quantization_config").get("version") or "gemm").lower()
     if layout.container == "gptq" and (not layout.symmetric or layout.bits not in (4, 8)):
         values = {"bits": layout.bits, "sym": layout.symmetric}
-        yield Problem(f"It is GPTQ with {layout.bits} bits and sym {str(layout.symmetric).lower()}.", values)
+        yield Problem(
+            f"It is GPTQ with {layout.bits} bits and sym {str(layout.symmetric).lower()}.", values
+        )
     if layout.container == "awq" and (version != "gemm" or layout.bits != 4):
-        yield Problem(f"It is {layout.bits}-bit AWQ in the {version} layout.", {"version": version, "bits": layout.bits})
+        yield Problem(
+            f"It is {layout.bits}-bit AWQ in the {version} layout.",
+            {"version": version, "bits": layout.bits},
+        )
 
 
 @rule(
@@ -98,11 +112,15 @@ def act_order(model: Subject) -> Problems:
 def group_misaligned(model: Subject) -> Problems:
     if not (layout := model.layout) or layout.scales != "group":
         return
-    widths = {m: shape[1] for m in quantized_layers(model.tensors) if (shape := matrix_shape(model, m))}
+    widths = {
+        m: shape[1] for m in quantized_layers(model.tensors) if (shape := matrix_shape(model, m))
+    }
     if not model.tensors and model.config.family in GATED:
         widths = {key: model.config.get(key, 0) for key in ("hidden_size", "intermediate_size")}
     if name := next((name for name, width in widths.items() if width % layout.group_size), None):
-        message = f"{name} is {widths[name]} wide, which group size {layout.group_size} does not divide."
+        message = (
+            f"{name} is {widths[name]} wide, which group size {layout.group_size} does not divide."
+        )
         yield Problem(message, {"width": widths[name], "group_size": layout.group_size})
 
 
@@ -116,7 +134,9 @@ def fused_mixed(model: Subject) -> Problems:
     layers = quantized_layers(model.tensors)
     sets = [members for members in _fused_sets(model) if len({m in layers for m in members}) > 1]
     if left := [module for members in sets for module in members if module not in layers]:
-        yield Problem(f"{some(left)} is unquantized beside quantized partners.", {"modules": left[:50]})
+        yield Problem(
+            f"{some(left)} is unquantized beside quantized partners.", {"modules": left[:50]}
+        )
 
 
 @rule(
@@ -132,7 +152,10 @@ def fused_scales(model: Subject) -> Problems:
         slots = [model.tensors.get(f"{module}.weight_scale") for module in members]
         scales = [float(read_rows(slot, [0])[0, 0]) for slot in slots if slot]
         if len(set(scales)) > 1:
-            yield Problem(f"{some(members)} have the scales {some(f'{s:.3g}' for s in scales)}.", {"scales": scales})
+            yield Problem(
+                f"{some(members)} have the scales {some(f'{s:.3g}' for s in scales)}.",
+                {"scales": scales},
+            )
             return
 
 
@@ -144,8 +167,18 @@ def fused_scales(model: Subject) -> Problems:
     "Quantize again with the routers left out, as `tuneship quantize` does.",
 )
 def router_quantized(model: Subject) -> Problems:
-    if routers := [module for module in quantized_layers(model.tensors) if ROUTER.fullmatch(module)]:
+    if routers := [
+        module for module in quantized_layers(model.tensors) if ROUTER.fullmatch(module)
+    ]:
         yield Problem(f"{some(routers)} is quantized.", {"modules": routers[:50]})
 
 
-CHECKS = [quantization_mismatch, quantization_unsupported, act_order, group_misaligned, fused_mixed, fused_scales, router_quantized]
+CHECKS = [
+    quantization_mismatch,
+    quantization_unsupported,
+    act_order,
+    group_misaligned,
+    fused_mixed,
+    fused_scales,
+    router_quantized,
+]

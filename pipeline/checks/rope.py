@@ -36,7 +36,9 @@ def _same(ours: Rope, theirs: Rope) -> bool:
     if any(rope.problem() or rope.kind not in NEEDS for rope in (ours, theirs)):
         return (ours.kind, ours.theta, ours.factor) == (theirs.kind, theirs.theta, theirs.factor)
     a, b = ([*rope.frequencies(), rope.attention_factor()] for rope in (ours, theirs))
-    return len(a) == len(b) and all(math.isclose(x, y, rel_tol=1e-5) for x, y in zip(a, b, strict=True))
+    return len(a) == len(b) and all(
+        math.isclose(x, y, rel_tol=1e-5) for x, y in zip(a, b, strict=True)
+    )
 
 
 def _without(config: Config, key: str) -> Config:
@@ -54,7 +56,9 @@ def _without(config: Config, key: str) -> Config:
 def rope_conflict(model: Subject) -> Problems:
     text = model.config.text
     for key, block in _blocks(model.config):
-        old, new = (ALIASES.get(str(kind), kind) for kind in (block.get("type"), block.get("rope_type")))
+        old, new = (
+            ALIASES.get(str(kind), kind) for kind in (block.get("type"), block.get("rope_type"))
+        )
         if old and new and old != new:
             message = f"{key} has type {old} and rope_type {new}."
             yield Problem(message, {"type": old, "rope_type": new})
@@ -64,7 +68,10 @@ def rope_conflict(model: Subject) -> Problems:
             yield Problem(message, {"rope_theta": outer, key: inner})
     scaling, parameters = (text.get(key) for key in BLOCKS)
     if scaling and parameters:
-        ours, theirs = (ropes(c).get("full_attention") for c in (model.config, _without(model.config, BLOCKS[0])))
+        ours, theirs = (
+            ropes(c).get("full_attention")
+            for c in (model.config, _without(model.config, BLOCKS[0]))
+        )
         if ours and theirs and not _same(ours, theirs):
             joined = parameters | scaling | {"rope_type": kind_of(scaling)}
             clear = not is_per_layer(parameters) and kind_of(parameters) == "default"
@@ -86,7 +93,9 @@ def rope_invalid(model: Subject) -> Problems:
         if problem := rope.problem():
             yield Problem(f"In config.json, {problem}.", {"settings": rope.settings})
         elif rope.kind not in NEEDS:
-            yield Problem(f"The rope type is {rope.kind!r}.", {"rope_type": rope.kind}, None, "warning")
+            yield Problem(
+                f"The rope type is {rope.kind!r}.", {"rope_type": rope.kind}, None, "warning"
+            )
 
 
 @rule(
@@ -108,8 +117,13 @@ def rope_changed(model: Subject) -> Problems:
             message = f"Positions are encoded with {ours}; the base has {theirs}."
             if str(ours) == str(theirs):
                 message = f"Both have {ours}, but with other settings than the base's."
-            values = {"found": ours.settings | {"rope_theta": ours.theta}, "base": theirs.settings | {"rope_theta": theirs.theta}}
-            longer = theirs.kind == "default" or (ours.kind == theirs.kind and ours.factor > theirs.factor)
+            values = {
+                "found": ours.settings | {"rope_theta": ours.theta},
+                "base": theirs.settings | {"rope_theta": theirs.theta},
+            }
+            longer = theirs.kind == "default" or (
+                ours.kind == theirs.kind and ours.factor > theirs.factor
+            )
             if longer and ours.theta == theirs.theta and ours.dim == theirs.dim:
                 yield Problem(message, values, None, "warning")
             else:
@@ -134,10 +148,16 @@ def rope_spelling(model: Subject) -> Problems:
         yield Problem(message, {"rope_theta": theta}, configuring({"rope_theta": theta}))
     block = blocks.get("rope_scaling", {})
     # Phi-3's own code refuses a block with any further key.
-    if len(blocks) == 1 and ("type" in block) != ("rope_type" in block) and kind_of(block) not in ("longrope", "default"):
+    if (
+        len(blocks) == 1
+        and ("type" in block) != ("rope_type" in block)
+        and kind_of(block) not in ("longrope", "default")
+    ):
         both = block | dict.fromkeys(("type", "rope_type"), kind_of(block))
         message = f"rope_scaling has only {'type' if 'type' in block else 'rope_type'}."
-        yield Problem(message, {"rope_type": kind_of(block)}, configuring({"rope_scaling": both}), "info")
+        yield Problem(
+            message, {"rope_type": kind_of(block)}, configuring({"rope_scaling": both}), "info"
+        )
 
 
 @rule(
@@ -166,7 +186,10 @@ def rope_attention_factor(model: Subject) -> Problems:
     fixable=True,
 )
 def context(model: Subject) -> Problems:
-    rope, stated = ropes(model.config).get("full_attention"), model.config.get("max_position_embeddings")
+    rope, stated = (
+        ropes(model.config).get("full_attention"),
+        model.config.get("max_position_embeddings"),
+    )
     served = context_length(model.config, model.vllm)
     if rope and rope.kind == "yarn" and not rope.problem() and stated:
         if abs((scaled := round(rope.original_length * rope.factor)) - stated) > 1:
@@ -176,7 +199,11 @@ def context(model: Subject) -> Problems:
             )
             repair = extending(model.config, rope, scaled) if scaled > stated else None
             yield Problem(message, {"scaled": scaled, "stated": stated, "served": served}, repair)
-    elif model.base and stated and served < (original := context_length(model.base.config, model.vllm)):
+    elif (
+        model.base
+        and stated
+        and served < (original := context_length(model.base.config, model.vllm))
+    ):
         message = f"vLLM {model.vllm} serves {served} tokens, and {original} with the base."
         yield Problem(message, {"served": served, "base": original})
 

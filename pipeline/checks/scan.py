@@ -13,7 +13,13 @@ from pipeline.checkpoint.tensors import ITEM_BYTES, Slot, spans
 BUDGET_BYTES = 4 * 2**30
 CHUNK_BYTES = 2**20
 # Ordered by their bits, floats of one sign are ordered by size, with infinity and NaN on top.
-NON_FINITE_FROM = {"F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00, "F8_E4M3": 0x7F, "F8_E5M2": 0x7C}
+NON_FINITE_FROM = {
+    "F32": 0x7F800000,
+    "BF16": 0x7F80,
+    "F16": 0x7C00,
+    "F8_E4M3": 0x7F,
+    "F8_E5M2": 0x7C,
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ def scan(tensors: Mapping[str, Slot], full: bool) -> Scan:
     total = sum(slot.size for slot in floats.values())
     stride = 1 if full else max(1, math.ceil(total / BUDGET_BYTES))
     with ThreadPoolExecutor() as pool:
-        found = dict(zip(floats, pool.map(lambda slot: _peak(slot, stride), floats.values()), strict=True))
+        found = dict(
+            zip(floats, pool.map(lambda slot: _peak(slot, stride), floats.values()), strict=True)
+        )
     read = sum(read for _, read in found.values())
     return Scan({name: peak for name, (peak, _) in found.items()}, read / total if total else 1)

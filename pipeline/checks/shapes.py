@@ -15,10 +15,18 @@ def matrix_shape(model: Subject, module: str) -> tuple[int, int] | None:
     """Outputs and inputs, however it is packed."""
     slots, layout = model.tensors, model.layout
     if (plain := slots.get(f"{module}.weight")) and len(plain.shape) == 2:
-        packed_otherwise = plain.dtype == "U8" or (model.config.get("quantization_config") and not layout)
+        packed_otherwise = plain.dtype == "U8" or (
+            model.config.get("quantization_config") and not layout
+        )
         return None if packed_otherwise else (plain.shape[0], plain.shape[1])
     packed = slots.get(f"{module}.weight_packed") or slots.get(f"{module}.qweight")
-    if not packed or not layout or len(packed.shape) != 2 or packed.dtype != "I32" or 32 % layout.bits:
+    if (
+        not packed
+        or not layout
+        or len(packed.shape) != 2
+        or packed.dtype != "I32"
+        or 32 % layout.bits
+    ):
         return None
     (rows, columns), per_word = packed.shape, 32 // layout.bits
     if layout.container == "awq":
@@ -35,7 +43,9 @@ def first_matrix(model: Subject, kind: str) -> tuple[int, int] | None:
 def _layers(model: Subject) -> dict[int, set[str]]:
     layers: dict[int, set[str]] = {}
     for name in model.language:
-        if (found := LAYER.fullmatch(name)) and not name.endswith(("inv_freq", "_scale", "attn.bias", "masked_bias")):
+        if (found := LAYER.fullmatch(name)) and not name.endswith(
+            ("inv_freq", "_scale", "attn.bias", "masked_bias")
+        ):
             layers.setdefault(int(found[1]), set()).add(found[2])
     return layers
 
@@ -70,7 +80,9 @@ def shape_mismatch(model: Subject) -> Problems:
             yield Problem(message, {key: model.config.get(key), "stored": size}, repair)
     if model.head and model.embedding and not pair_agrees:
         shapes = {"head": list(model.head.shape), "embedding": list(model.embedding.shape)}
-        yield Problem(f"The head is {shapes['head']}, and the embedding {shapes['embedding']}.", shapes)
+        yield Problem(
+            f"The head is {shapes['head']}, and the embedding {shapes['embedding']}.", shapes
+        )
 
 
 @rule(
@@ -83,7 +95,9 @@ def tensor_missing(model: Subject) -> Problems:
     if not _is_known(model):
         return
     layers, missing = _layers(model), ["the embedding"] * (not model.embedding)
-    if not any(re.search(r"(^|\.)(norm|ln_f|final_layer_?norm)\.weight$", n) for n in model.language):
+    if not any(
+        re.search(r"(^|\.)(norm|ln_f|final_layer_?norm)\.weight$", n) for n in model.language
+    ):
         missing.append("the final norm")
     alike = model.config.family not in EXPERTS
     expected = set().union(*layers.values())
@@ -135,11 +149,15 @@ def tie_mismatch(model: Subject) -> Problems:
     if tied and head and (head.dtype, head.shape) == (embedding.dtype, embedding.shape):
         if not _equal(head, embedding, model.full_scan):
             message = "The config ties the head to the embedding, and the stored two differ."
-            yield Problem(message, {"tie_word_embeddings": True}, configuring({"tie_word_embeddings": False}))
+            yield Problem(
+                message, {"tie_word_embeddings": True}, configuring({"tie_word_embeddings": False})
+            )
     elif not tied and not any(re.search(r"(lm_head|embed_out)\.", name) for name in model.tensors):
         was_tied = model.base and model.base.config.get("tie_word_embeddings")
         repair = configuring({"tie_word_embeddings": True}) if was_tied else None
-        yield Problem("The head is not tied, and none is stored.", {"tie_word_embeddings": False}, repair)
+        yield Problem(
+            "The head is not tied, and none is stored.", {"tie_word_embeddings": False}, repair
+        )
 
 
 CHECKS = [shape_mismatch, tensor_missing, adapter_not_merged, tie_mismatch]

@@ -45,12 +45,20 @@ class Checked(Record):
 
 def _subject(folder: Path, options: Options, base: Subject | None = None) -> Subject:
     files = Checkpoint(folder)
-    if not any(map(files.has, (CONFIG, GENERATION, TOKENIZER))) or files.shards or files.has("adapter_config.json"):
+    if (
+        not any(map(files.has, (CONFIG, GENERATION, TOKENIZER)))
+        or files.shards
+        or files.has("adapter_config.json")
+    ):
         _ = files.config  # which says what is missing
-    return Subject(files, base, target_version(options.vllm), options.trust_remote_code, options.full)
+    return Subject(
+        files, base, target_version(options.vllm), options.trust_remote_code, options.full
+    )
 
 
-def _look(model: Subject, options: Options, repairs_only: bool = False) -> Iterator[tuple[Finding, Repair | None]]:
+def _look(
+    model: Subject, options: Options, repairs_only: bool = False
+) -> Iterator[tuple[Finding, Repair | None]]:
     for check in CHECKS:
         if check.rule.name not in options.ignore and (check.rule.fixable or not repairs_only):
             for problem in check.look(model):
@@ -58,7 +66,9 @@ def _look(model: Subject, options: Options, repairs_only: bool = False) -> Itera
 
 
 def _ranked(found: Iterator[tuple[Finding, Repair | None]]) -> list[Finding]:
-    return sorted((f for f, _ in found), key=lambda f: ("error", "warning", "info").index(f.severity))
+    return sorted(
+        (f for f, _ in found), key=lambda f: ("error", "warning", "info").index(f.severity)
+    )
 
 
 def check_folder(folder: Path, options: Options) -> Checked:
@@ -89,7 +99,9 @@ def fix_folder(folder: Path, options: Options) -> Checked:
     before, fixed = _snapshot(folder), list[Finding]()
     model = _subject(folder, options, base)
     while True:
-        repairable = (pair for pair in _look(model, options, True) if pair[1] and pair[0] not in fixed)
+        repairable = (
+            pair for pair in _look(model, options, True) if pair[1] and pair[0] not in fixed
+        )
         finding, repair = next(repairable, (None, None))
         if not finding or not repair:
             break
@@ -103,7 +115,9 @@ def fix_folder(folder: Path, options: Options) -> Checked:
     diff = "".join(
         line
         for name in sorted(before | after)
-        for line in difflib.unified_diff(before.get(name, []), after.get(name, []), f"a/{name}", f"b/{name}")
+        for line in difflib.unified_diff(
+            before.get(name, []), after.get(name, []), f"a/{name}", f"b/{name}"
+        )
     )
     return Checked(findings=_ranked(_look(model, options)), fixed=fixed, diff=diff)
 
@@ -126,7 +140,9 @@ def check(
     if fix_into is None:
         return check_folder(folder, options)
     if Path(fix_into).resolve().is_relative_to(folder):
-        raise BadInput(f"{fix_into} is inside {model}, which is never changed. Name another folder.")
+        raise BadInput(
+            f"{fix_into} is inside {model}, which is never changed. Name another folder."
+        )
     _subject(folder, options)
     with new_folder(Path(fix_into)) as draft:
         for path in matching(folder, ["*"]):

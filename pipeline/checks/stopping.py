@@ -49,10 +49,14 @@ def generation_config_missing(model: Subject) -> Problems:
 def turn_end_not_stop(model: Subject) -> Problems:
     if model.turn_end and (closer := model.turn_end[0]) not in model.stops:
         stops = some(map(model.named, model.stops)) or "nothing"
-        message = f"The template ends an answer with {model.named(closer)}, and vLLM stops at {stops}."
+        message = (
+            f"The template ends an answer with {model.named(closer)}, and vLLM stops at {stops}."
+        )
         stops_later = set(model.turn_end) & set(model.stops)
         values = {"turn_end": closer, "stop_ids": model.stops}
-        yield Problem(message, values, _stopping_at(model, [closer]), "warning" if stops_later else None)
+        yield Problem(
+            message, values, _stopping_at(model, [closer]), "warning" if stops_later else None
+        )
 
 
 @rule(
@@ -83,7 +87,9 @@ def stop_token_lost(model: Subject) -> Problems:
         ]
         if lost:
             message = f"The base stops at {some(map(model.named, lost))}, and this model doesn't."
-            yield Problem(message, {"lost": lost, "stop_ids": model.stops}, _stopping_at(model, lost))
+            yield Problem(
+                message, {"lost": lost, "stop_ids": model.stops}, _stopping_at(model, lost)
+            )
 
 
 @rule(
@@ -107,7 +113,10 @@ def no_stop_token(model: Subject) -> Problems:
 )
 def pad_is_eos(model: Subject) -> Problems:
     if model.tokenizer is not None:
-        pad, ends = model.tokenizer.pad_token_id, (model.turn_end or [model.tokenizer.eos_token_id])[:1]
+        pad, ends = (
+            model.tokenizer.pad_token_id,
+            (model.turn_end or [model.tokenizer.eos_token_id])[:1],
+        )
     else:
         pad, ends = model.config.get("pad_token_id"), id_list(model.config.get("eos_token_id"))
     if pad is not None and pad in ends:
@@ -124,7 +133,11 @@ def pad_is_eos(model: Subject) -> Problems:
 )
 def generation_config_invalid(model: Subject) -> Problems:
     settings = model.files.json(GENERATION)
-    given = {k: settings[k] for k, usual in SAMPLING_DEFAULTS.items() if settings.get(k) not in (None, usual)}
+    given = {
+        k: settings[k]
+        for k, usual in SAMPLING_DEFAULTS.items()
+        if settings.get(k) not in (None, usual)
+    }
     if given and not settings.get("do_sample"):
         greedy = given.get("temperature") == 0 or given.get("top_k") == 1
         message = f"do_sample is not true, beside {some(f'{k} {v}' for k, v in given.items())}."
@@ -158,17 +171,25 @@ def token_id_range(model: Subject) -> Problems:
             least = -1 if key == "pad_token_id" else 0
             if wrong := [id for id in id_list(settings.get(key)) if not least <= id < rows]:
                 # vLLM reads no bos id, and config.json's eos only for want of a generation config.
-                unread = key == "bos_token_id" or (file == CONFIG and key == "eos_token_id" and model.files.has(GENERATION))
+                unread = key == "bos_token_id" or (
+                    file == CONFIG and key == "eos_token_id" and model.files.has(GENERATION)
+                )
                 message = f"{file} has {key} {wrong[0]}, and the vocabulary has {rows} rows."
-                yield Problem(message, {key: wrong, "rows": rows}, None, "warning" if unread else None)
+                yield Problem(
+                    message, {key: wrong, "rows": rows}, None, "warning" if unread else None
+                )
     if (tokenizer := model.tokenizer) is not None and (
         past := sorted(id for id in tokenizer.get_vocab().values() if id >= rows)
     ):
         used = {*model.template_tokens, *model.stops, tokenizer.bos_token_id}
         added = tokenizer.added_tokens_decoder
         idle = all(id in added and added[id].special and id not in used for id in past)
-        message = f"The tokenizer has {some(map(model.named, past))}, past the {rows} embedding rows."
-        yield Problem(message, {"highest_id": past[-1], "rows": rows}, None, "warning" if idle else None)
+        message = (
+            f"The tokenizer has {some(map(model.named, past))}, past the {rows} embedding rows."
+        )
+        yield Problem(
+            message, {"highest_id": past[-1], "rows": rows}, None, "warning" if idle else None
+        )
 
 
 CHECKS = [

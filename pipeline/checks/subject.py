@@ -135,4 +135,8 @@ class Subject:
 
     def named(self, id: int) -> str:
         known = self.tokenizer is not None and 0 <= id < len(self.tokenizer)
-        return f"{self.tokenizer.convert_ids_to_tokens(id)} ({id})" if known and self.tokenizer else str(id)
+        return (
+            f"{self.tokenizer.convert_ids_to_tokens(id)} ({id})"
+            if known and self.tokenizer
+            else str(id)
+        )

@@ -2,7 +2,13 @@
 
 import numpy as np
 
-from pipeline.checkpoint.folder import TEMPLATE, TEMPLATE_FILES, TOKENIZER, TOKENIZER_FILES, matching
+from pipeline.checkpoint.folder import (
+    TEMPLATE,
+    TEMPLATE_FILES,
+    TOKENIZER,
+    TOKENIZER_FILES,
+    matching,
+)
 from pipeline.checkpoint.tensors import FLOATS, Slot
 from pipeline.checks.rule import Problem, Problems, copying, rule, setting
 from pipeline.checks.scan import read_rows
@@ -84,7 +90,11 @@ def chat_template_missing(model: Subject) -> Problems:
 )
 def chat_template_conflict(model: Subject) -> Problems:
     copy = model.files.json(TOKENIZER).get("chat_template")
-    if model.files.has(TEMPLATE) and isinstance(copy, str) and copy.strip() != str(model.template).strip():
+    if (
+        model.files.has(TEMPLATE)
+        and isinstance(copy, str)
+        and copy.strip() != str(model.template).strip()
+    ):
         message = f"{TEMPLATE} and {TOKENIZER} hold different templates."
         yield Problem(message, repair=setting(TOKENIZER, chat_template=model.template))
 
@@ -98,7 +108,9 @@ def chat_template_conflict(model: Subject) -> Problems:
 def chat_template_broken(model: Subject) -> Problems:
     if isinstance(model.rendering, Exception):
         yield Problem(f"Rendering two turns fails: {model.rendering}.")
-    elif model.rendering is not None and not (QUESTION in model.rendering and ANSWER in model.rendering):
+    elif model.rendering is not None and not (
+        QUESTION in model.rendering and ANSWER in model.rendering
+    ):
         # A vision model's template may take only lists of parts, which vLLM then gives it.
         severity = "warning" if model.config.is_multimodal else None
         yield Problem("The template leaves out the text of a turn.", severity=severity)  # type: ignore[arg-type]
@@ -122,7 +134,9 @@ def double_bos(model: Subject) -> Problems:
 def _untrained(matrix: Slot, ids: list[int], added: list[int]) -> list[int]:
     """Rows that no example moved are near zero, or nearly equal to other such rows."""
     height = matrix.shape[0]
-    usual = np.linalg.norm(read_rows(matrix, range(0, height, max(1, height // COMPARED_ROWS))), axis=1)
+    usual = np.linalg.norm(
+        read_rows(matrix, range(0, height, max(1, height // COMPARED_ROWS))), axis=1
+    )
     spare = {*added[-COMPARED_ROWS:], *range(max(0, height - 16), height), *ids}
     others = sorted(id for id in spare if id < height)
     ours, theirs = read_rows(matrix, ids), read_rows(matrix, others)
@@ -145,7 +159,10 @@ def untrained_special_token(model: Subject) -> Problems:
     if model.tokenizer is None or not model.template_tokens:
         return
     added = sorted(model.tokenizer.added_tokens_decoder)
-    sides = [("embedding", model.embedding, model.template_tokens), ("head", model.head, (model.turn_end or [])[:1])]
+    sides = [
+        ("embedding", model.embedding, model.template_tokens),
+        ("head", model.head, (model.turn_end or [])[:1]),
+    ]
     for side, matrix, ids in sides:
         if matrix and matrix.dtype in FLOATS and len(matrix.shape) == 2:
             inside = sorted({id for id in ids if id < matrix.shape[0]})

@@ -10,7 +10,14 @@ from pipeline.checks.subject import Subject
 from pipeline.findings import some
 
 FLOAT16_MAX = 65504
-WEIGHT_LIKE = ("*.safetensors", "pytorch_model*.bin*", "consolidated*", "adapter_model.bin", "adapter_config.json", "params.json")
+WEIGHT_LIKE = (
+    "*.safetensors",
+    "pytorch_model*.bin*",
+    "consolidated*",
+    "adapter_model.bin",
+    "adapter_config.json",
+    "params.json",
+)
 
 
 @rule(
@@ -24,7 +31,9 @@ def weights_not_read(model: Subject) -> Problems:
     if not model.has_weights:
         yield Problem("There are no weights, so only the other files were checked.")
     elif not model.files.shards:
-        yield Problem("The weights are pickles, which are not opened. `tuneship merge` converts them.")
+        yield Problem(
+            "The weights are pickles, which are not opened. `tuneship merge` converts them."
+        )
     elif model.scan.share < 1:
         yield Problem(f"Read {model.scan.share:.0%} of the values.", {"share": model.scan.share})
 
@@ -43,7 +52,10 @@ def shard_missing(model: Subject) -> Problems:
         head, numbered, total = name.removesuffix(".safetensors").rpartition("-of-")
         if numbered and total.isdigit() and not model.files.weight_map and int(total) < 10_000:
             stem = head.rstrip("0123456789")
-            names |= {f"{stem}{at:0{len(head) - len(stem)}}-of-{total}.safetensors" for at in range(1, int(total) + 1)}
+            names |= {
+                f"{stem}{at:0{len(head) - len(stem)}}-of-{total}.safetensors"
+                for at in range(1, int(total) + 1)
+            }
     if missing := sorted(name for name in names if not model.files.has(name)):
         yield Problem(f"{some(missing)} of {len(names)} shards is missing.", {"missing": missing})
 
@@ -78,8 +90,14 @@ def index_mismatch(model: Subject) -> Problems:
         return
     if gone := sorted(set(listed) - set(stored)):
         yield Problem(f"The index lists {some(gone)}, which no shard holds.", {"gone": gone[:50]})
-    elif wrong := sorted(name for name, slot in stored.items() if listed.get(name) != slot.file.name):
-        message = f"The index doesn't say where {some(wrong)} lies." if listed else "The shards have no index."
+    elif wrong := sorted(
+        name for name, slot in stored.items() if listed.get(name) != slot.file.name
+    ):
+        message = (
+            f"The index doesn't say where {some(wrong)} lies."
+            if listed
+            else "The shards have no index."
+        )
         yield Problem(message, {"tensors": len(wrong)}, _reindex)
 
 
@@ -94,14 +112,18 @@ def index_mismatch(model: Subject) -> Problems:
 def stray_weights(model: Subject) -> Problems:
     if not model.tensors:
         return
-    stray = [p.name for p in matching(model.files.folder, WEIGHT_LIKE) if p not in model.files.shards]
+    stray = [
+        p.name for p in matching(model.files.folder, WEIGHT_LIKE) if p not in model.files.shards
+    ]
 
     def remove(folder: Path) -> None:
         for name in stray:
             (folder / name).unlink()
 
     if stray:
-        yield Problem(f"{some(stray)} lies beside the model's own weights.", {"files": stray}, remove)
+        yield Problem(
+            f"{some(stray)} lies beside the model's own weights.", {"files": stray}, remove
+        )
 
 
 @rule(
@@ -134,11 +156,23 @@ def fp16_overflow(model: Subject) -> Problems:
         if FLOAT16_MAX < peak < math.inf and not name.endswith("masked_bias")
     }
     if half and config.family in NEEDS_BFLOAT16:
-        yield Problem(f"The dtype is float16, which {config.family} overflows.", {"dtype": "float16"}, repair)
+        yield Problem(
+            f"The dtype is float16, which {config.family} overflows.", {"dtype": "float16"}, repair
+        )
     elif large:
         name = max(large, key=lambda name: large[name])
         message = f"{name} reaches {large[name]:.3g}, and the dtype is {config.dtype}."
-        yield Problem(message, {"tensor": name, "peak": large[name]}, repair, None if half else "warning")
+        yield Problem(
+            message, {"tensor": name, "peak": large[name]}, repair, None if half else "warning"
+        )
 
 
-CHECKS = [shard_missing, shard_damaged, index_mismatch, stray_weights, weights_non_finite, fp16_overflow, weights_not_read]
+CHECKS = [
+    shard_missing,
+    shard_damaged,
+    index_mismatch,
+    stray_weights,
+    weights_non_finite,
+    fp16_overflow,
+    weights_not_read,
+]

@@ -93,7 +93,9 @@ def check_engine(engine: Engine, machine: Machine) -> None:
     release = Version(".".join(engine.release.split(".")[:2]))
     instead = "Name another in engine.command, or take it off PATH and tuneship installs one."
     if release < OLDEST:
-        raise EnvironmentFailure(f"tuneship drives vLLM {OLDEST} to {NEWEST}, not {engine.version}. {instead}")
+        raise EnvironmentFailure(
+            f"tuneship drives vLLM {OLDEST} to {NEWEST}, not {engine.version}. {instead}"
+        )
     if ("+cpu" in engine.version) != machine.device.is_cpu:
         build = "a CUDA build" if machine.device.is_cpu else "a CPU build"
         mismatch = f"vLLM {engine.version} is {build}, and the device is the {machine.device.name}."
@@ -102,7 +104,9 @@ def check_engine(engine: Engine, machine: Machine) -> None:
     _check_driver(machine, engine.version, engine.origin)
     if not engine.tested:
         progress.log.warning(
-            "tuneship has been run with vLLM %s, and not with %s.", " and ".join(TESTED), engine.version
+            "tuneship has been run with vLLM %s, and not with %s.",
+            " and ".join(TESTED),
+            engine.version,
         )
 
 

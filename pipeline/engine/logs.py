@@ -14,7 +14,12 @@ _ATTENTION = (r"Using (\w+) attention backend", r"\battention\s*\|\s*\d+\s*\|\s*
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\)\s*)*([A-Z]+ \d\d-\d\d [\d:]+ \[[^\]]*\]\s?)?")
 _ERROR = re.compile(r"^\s*([\w.]*(Error|Exception)\b.*|.*\berror: .*|Value error, .*)$")
 # These only say that something else went wrong.
-_ECHOES = ("Engine core initialization failed", "WorkerProc initialization failed", "validation error", "EngineDeadError")
+_ECHOES = (
+    "Engine core initialization failed",
+    "WorkerProc initialization failed",
+    "validation error",
+    "EngineDeadError",
+)
 _HINTS = {
     "less than desired GPU memory utilization": "Something else is using the GPU. Stop it, or set target.max_memory_gib.",
     "No available memory for the cache blocks": "The weights leave no room for a KV cache.",
@@ -29,6 +34,7 @@ class Startup(Record):
     attention: str | None = None
     weights_bytes: int | None = None  # on each GPU
     kv_tokens: int | None = None
+    kv_bytes: int | None = None
     context: int | None = None
     padded: bool = False  # Marlin pads some layer to its tiles
     cuda_graphs: bool = False
@@ -43,12 +49,17 @@ def read_startup(log: str) -> Startup:
     kernels = [name for pattern in _KERNELS for name in re.findall(pattern, log)]
     weights = _last(r"Model loading took ([\d.]+) GiB", log)
     tokens = _last(r"[GC]PU KV cache size: ([\d,]+) tokens", log)
+    cache = _last(
+        r"(?:Available KV cache memory: |KV cache blocks \(|Explicitly set \()([\d.]+)(?: GiB|/)",
+        log,
+    )
     context = _last(r"Using max model len (\d+)", log)
     return Startup(
         kernels=list(dict.fromkeys(kernels)),
         attention=next(filter(None, (_last(pattern, log) for pattern in _ATTENTION)), None),
         weights_bytes=round(float(weights) * GIB) if weights else None,
         kv_tokens=int(tokens) if tokens else None,
+        kv_bytes=round(float(cache) * GIB) if cache else None,
         context=int(context) if context else None,
         padded="Marlin requires thread-tile padding" in log,
         cuda_graphs="Graph capturing finished" in log,

@@ -1,12 +1,17 @@
 """Where a probe's time went, by the server's own counters."""
 
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pipeline.engine.client import Endpoint
 from pipeline.errors import EnvironmentFailure
 from pipeline.record import Record
 
 Counters = dict[str, float]
+
+POLL_SECONDS = 1.0
 
 
 class ServerSide(Record):
@@ -17,6 +22,7 @@ class ServerSide(Record):
     decode_ms: float
     preemptions: int
     prefix_hit_share: float
+    kv_use: float | None = None  # the highest share of the KV cache that was seen in use
 
 
 def read_counters(endpoint: Endpoint) -> Counters:
@@ -31,7 +37,24 @@ def read_counters(endpoint: Endpoint) -> Counters:
     return counters
 
 
-def between(before: Counters, after: Counters) -> ServerSide | None:
+@contextmanager
+def watching_kv(endpoint: Endpoint, seen: list[float]) -> Iterator[None]:
+    """It is a gauge, so it has to be read while the load is on."""
+    ended = threading.Event()
+
+    def poll() -> None:
+        while not ended.wait(POLL_SECONDS):
+            if (use := read_counters(endpoint).get("kv_cache_usage_perc")) is not None:
+                seen.append(use)
+
+    threading.Thread(target=poll, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def between(before: Counters, after: Counters, kv_use: float | None = None) -> ServerSide | None:
     def grew(name: str) -> float:
         return after.get(name, 0) - before.get(name, 0)
 
@@ -46,5 +69,7 @@ def between(before: Counters, after: Counters) -> ServerSide | None:
         prefill_ms=prefill,
         decode_ms=decode,
         preemptions=round(grew("num_preemptions_total")),
-        prefix_hit_share=grew("prefix_cache_hits_total") / (grew("prefix_cache_queries_total") or 1),
+        prefix_hit_share=grew("prefix_cache_hits_total")
+        / (grew("prefix_cache_queries_total") or 1),
+        kv_use=kv_use,
     )

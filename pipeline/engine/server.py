@@ -32,9 +32,13 @@ class Launch:
 def _claimable(host: str, port: int) -> int:
     """vLLM shares a port with another vLLM without a word, and they then split the requests."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ).close()
     except OSError as error:
-        raise EnvironmentFailure(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+        raise EnvironmentFailure(
+            f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port."
+        ) from None
     return port
 
 

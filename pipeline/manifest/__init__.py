@@ -3,4 +3,15 @@
 from pipeline.manifest.files import MANIFEST, Release, load_manifest, open_release, write_release
 from pipeline.manifest.schema import Flag, Lineage, Manifest, Profile, Weights
 
-__all__ = ["MANIFEST", "Flag", "Lineage", "Manifest", "Profile", "Release", "Weights", "load_manifest", "open_release", "write_release"]
+__all__ = [
+    "MANIFEST",
+    "Flag",
+    "Lineage",
+    "Manifest",
+    "Profile",
+    "Release",
+    "Weights",
+    "load_manifest",
+    "open_release",
+    "write_release",
+]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.errors import BadInput, Rejected
-from pipeline.files import digest_files, files_in, link_or_copy, read_json, write_json
+from pipeline.files import digest_files, digest_of, files_in, link_or_copy, read_json, write_json
 from pipeline.findings import some
 from pipeline.manifest.schema import FORMAT_VERSION, Manifest
 from pipeline.recipe import validated
@@ -23,8 +23,15 @@ def load_manifest(path: str | Path) -> Manifest:
     if not isinstance(version, int) or "profiles" not in document:
         raise BadInput(f"{path} is not a tuneship manifest.")
     if version > FORMAT_VERSION:
-        raise BadInput(f"{path} has format {version}, and this tuneship reads up to {FORMAT_VERSION}. Upgrade it.")
+        raise BadInput(
+            f"{path} has format {version}, and this tuneship reads up to {FORMAT_VERSION}. Upgrade it."
+        )
     return validated(Manifest, document, str(path))
+
+
+def manifest_digest(path: Path) -> str:
+    """Of the document as written, so that a later format's defaults don't change it."""
+    return "sha256:" + digest_of(read_json(path))
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,11 @@ class Release:
     def folder(self) -> Path:
         return self.path.parent
 
-    def verify(self, only: str | None = None) -> None:
+    @property
+    def digest(self) -> str:
+        return manifest_digest(self.path)
+
+    def verify(self, only: str | None = None, called: str | None = None) -> None:
         """An added file counts too: it can change what vLLM loads."""
         for name, weights in self.manifest.weights.items():
             if only in (None, name):
@@ -47,7 +58,9 @@ class Release:
                     if found.get(file) != weights.files.get(file)
                 ]
                 if faults:
-                    raise Rejected(f"{self.folder / name} is not what was measured: {some(faults)}. Pull it again.")
+                    raise Rejected(
+                        f"{called or self.folder / name} is not what was measured: {some(faults)}."
+                    )
 
 
 def open_release(path: str | Path) -> Release:

@@ -11,7 +11,7 @@ from pipeline.drift.results import Verdict
 from pipeline.drift.served import ServedDrift
 from pipeline.engine.logs import Startup
 from pipeline.errors import BadInput
-from pipeline.files import FileDigest, digest_of, folder_digest
+from pipeline.files import FileDigest, folder_digest
 from pipeline.findings import Finding
 from pipeline.hardware import Machine
 from pipeline.recipe import Name, Workload
@@ -104,22 +104,28 @@ class Manifest(Part):
     def _weights_exist(self) -> Self:
         for profile in self.profiles:
             if profile.weights not in self.weights:
-                raise ValueError(f"profile {profile.name} names the weights {profile.weights}, which are not listed")
+                raise ValueError(
+                    f"profile {profile.name} names the weights {profile.weights}, which are not listed"
+                )
         return self
-
-    @property
-    def digest(self) -> str:
-        return "sha256:" + digest_of(self.model_dump(mode="json"))
 
     @property
     def files(self) -> dict[str, FileDigest]:
         """By path from the manifest's folder."""
-        return {f"{folder}/{name}": digest for folder, weights in self.weights.items() for name, digest in weights.files.items()}
+        return {
+            f"{folder}/{name}": digest
+            for folder, weights in self.weights.items()
+            for name, digest in weights.files.items()
+        }
 
     def profile(self, name: str | None = None, gpu: str | None = None) -> Profile:
         """By name, else the one measured on `gpu`, else the first."""
         if name is None:
-            return next((p for p in self.profiles if p.machine.device.name == gpu), self.profiles[0])
+            return next(
+                (p for p in self.profiles if p.machine.device.name == gpu), self.profiles[0]
+            )
         if found := next((p for p in self.profiles if p.name == name), None):
             return found
-        raise BadInput(f"There is no profile {name!r}. The manifest has {', '.join(p.name for p in self.profiles)}.")
+        raise BadInput(
+            f"There is no profile {name!r}. The manifest has {', '.join(p.name for p in self.profiles)}."
+        )

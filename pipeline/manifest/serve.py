@@ -30,7 +30,9 @@ INERT_FLAGS = {
     *("enable-expert-parallel", "async-scheduling", "performance-mode", "stream-interval"),
 }
 NGRAM_KEYS = {"method", "num_speculative_tokens", "prompt_lookup_max", "prompt_lookup_min"}
-INERT_ENV = re.compile(r"VLLM_(CPU_(KVCACHE_SPACE|OMP_THREADS_BIND|INT4_W4A8)|DISABLED_KERNELS|USE_(DEEP_GEMM|FLASHINFER_SAMPLER))")
+INERT_ENV = re.compile(
+    r"VLLM_(CPU_(KVCACHE_SPACE|OMP_THREADS_BIND|INT4_W4A8)|DISABLED_KERNELS|USE_(DEEP_GEMM|FLASHINFER_SAMPLER))"
+)
 START_SECONDS = 1800
 
 
@@ -44,19 +46,25 @@ def needs_consent(profile: Profile) -> list[str]:
     return flags + [name for name in profile.env if not INERT_ENV.fullmatch(name)]
 
 
-def launch_of(release: Release, profile: Profile, trust: bool) -> Launch:
-    """Verified, and shown to the user."""
-    settings = [f"{name}={value}" for name, value in profile.env.items()]
-    shown = shlex.join([*settings, *arguments(profile.flag_values)])
-    progress.log.info("Profile %s sets: %s", profile.name, shown or "nothing; vLLM's defaults won")
+def require_consent(profile: Profile, trust: bool) -> None:
     if not trust and (risky := needs_consent(profile)):
         raise BadInput(
             f"The manifest sets {some(risky, 10)}, which may load code or files. If you trust its "
             "source, add --trust."
         )
+
+
+def launch_of(release: Release, profile: Profile, trust: bool) -> Launch:
+    """Verified, and shown to the user."""
+    settings = [f"{name}={value}" for name, value in profile.env.items()]
+    shown = shlex.join([*settings, *arguments(profile.flag_values)])
+    progress.log.info("Profile %s sets: %s", profile.name, shown or "nothing; vLLM's defaults won")
+    require_consent(profile, trust)
     with progress.stage("verify digests"):
         release.verify(profile.weights)
-    return Launch(release.folder / profile.weights, release.manifest.name, profile.flag_values, profile.env)
+    return Launch(
+        release.folder / profile.weights, release.manifest.name, profile.flag_values, profile.env
+    )
 
 
 def differences(profile: Profile, machine: Machine, engine: Engine) -> Iterator[str]:

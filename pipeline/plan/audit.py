@@ -36,7 +36,11 @@ def audit(name: str, planned: Candidate, seen: Startup, default_memory: bool) ->
     for kernel in seen.kernels:
         if kernel in SLOW:
             yield SLOW_KERNEL.found(f"{name} runs on {kernel}.", kernel=kernel)
-        elif planned.kernels and kernel not in planned.kernels and "DeepGemm" not in kernel.replace("GEMM", "Gemm"):
+        elif (
+            planned.kernels
+            and kernel not in planned.kernels
+            and "DeepGemm" not in kernel.replace("GEMM", "Gemm")
+        ):
             message = f"{name} runs on {kernel}, and the plan said {planned.kernel}."
             yield OTHER_KERNEL.found(message, kernel=kernel, planned=planned.kernels)
     pairs = [("bytes of weights", planned.weights_bytes, seen.weights_bytes, LOG_PRECISION)]

@@ -114,7 +114,9 @@ def _refuse_blocks(linear: Linear) -> None:
         raise Refused(f"{linear.width()}, which blocks of {BLOCK} do not divide.")
     for part in linear.parts if linear.split > 1 else linear.parts[:-1]:
         if part % BLOCK:
-            raise Refused(f"A part of {linear.name} has {part} outputs, which blocks of {BLOCK} do not divide.")
+            raise Refused(
+                f"A part of {linear.name} has {part} outputs, which blocks of {BLOCK} do not divide."
+            )
 
 
 def _fp8(layout: Layout, linear: Linear, host: Host) -> str:
@@ -145,7 +147,9 @@ def _cpu(layout: Layout, linear: Linear, host: Host) -> str:
     if not host.device.avx512:
         raise Refused("vLLM's 4-bit CPU kernel needs AVX-512, which this CPU lacks.")
     if linear.inputs % 32 or linear.outputs % 32:
-        raise Refused(f"{linear.name} is {linear.inputs} x {linear.outputs}; the CPU kernel needs multiples of 32.")
+        raise Refused(
+            f"{linear.name} is {linear.inputs} x {linear.outputs}; the CPU kernel needs multiples of 32."
+        )
     if problem := misaligned(layout, linear):
         raise Refused(problem)
     return "CPUWNA16LinearKernel"
@@ -160,7 +164,9 @@ def select(layout: Layout, linear: Linear, host: Host) -> str:
         raise Refused("vLLM holds no code for GPUs below compute capability 7.5.")
     if layout.number == "float":
         return _fp8(layout, linear, host)
-    return "CutlassInt8ScaledMMLinearKernel" if layout.activations else _integer(layout, linear, host)
+    return (
+        "CutlassInt8ScaledMMLinearKernel" if layout.activations else _integer(layout, linear, host)
+    )
 
 
 def hazard(layout: Layout, linear: Linear, host: Host) -> str | None:

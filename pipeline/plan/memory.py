@@ -38,7 +38,9 @@ def weights_bytes(shape: Shape, layout: Layout | None) -> int:
 def working_bytes(shape: Shape, device: Device) -> int:
     """The peak of one full batch: its widest layer or its logits, and buffers outside torch."""
     tokens, sequences = batch_defaults(device)
-    widest = max(linear.outputs * linear.active for linear in shape.linears) / shape.linears[0].copies
+    widest = (
+        max(linear.outputs * linear.active for linear in shape.linears) / shape.linears[0].copies
+    )
     forward = 2 * tokens * (1.5 * widest + 4 * shape.hidden)
     return int(max(forward, 3 * 4 * sequences * shape.vocabulary) + GIB // 4)
 
@@ -67,7 +69,9 @@ def prefill_floor(shape: Shape, layout: Layout | None, device: Device, tokens: i
     """Milliseconds at the card's peak arithmetic, which only 8-bit activations double."""
     if not device.tflops:
         return None
-    eight_bit = layout and layout.activations and (layout.number == "int" or device.capability >= 89)
+    eight_bit = (
+        layout and layout.activations and (layout.number == "int" or device.capability >= 89)
+    )
     matrices = 2 * tokens * sum(linear.size * linear.active for linear in shape.linears)
     attention = 2 * tokens**2 * shape.attention_width
     return (matrices / (2 if eight_bit else 1) + attention) / (device.tflops * 1e9)

@@ -35,7 +35,9 @@ class Linear:
 
     def width(self) -> str:
         wide = f"{self.name} is {self.inputs * self.cut} wide"
-        return wide + f", so at tensor-parallel {self.cut} a rank gets {self.inputs}" * (self.cut > 1)
+        return wide + f", so at tensor-parallel {self.cut} a rank gets {self.inputs}" * (
+            self.cut > 1
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ class Shape:
     vocabulary: int
 
 
-def _mlp(prefix: str, hidden: int, width: int, gated: bool, tp: int, copies: int, active: int) -> list[Linear]:
+def _mlp(
+    prefix: str, hidden: int, width: int, gated: bool, tp: int, copies: int, active: int
+) -> list[Linear]:
     if width % tp:
         raise Refused(f"Tensor-parallel {tp} does not divide the MLP's width of {width}.")
     up = prefix + ("gate_up_proj" if gated else "up_proj")
@@ -69,7 +73,9 @@ def _feed_forward(config: Config, hidden: int, layers: int, tp: int) -> list[Lin
     step, dense_only = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     sparse = sum((at + 1) % step == 0 and at not in dense_only for at in range(layers))
     copies, active = (sparse * config.get(key) for key in ("num_experts", "num_experts_per_tok"))
-    linears = _mlp("experts.", hidden, config.get("moe_intermediate_size", width), True, tp, copies, active)
+    linears = _mlp(
+        "experts.", hidden, config.get("moe_intermediate_size", width), True, tp, copies, active
+    )
     if shared := config.get("shared_expert_intermediate_size"):
         linears += _mlp("shared_expert.", hidden, shared, True, tp, sparse, sparse)
     if dense := layers - sparse:

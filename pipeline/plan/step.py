@@ -4,11 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.families import NEEDS_BFLOAT16
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.checkpoint.layout import SCHEMES, UNQUANTIZED, Layout, layout_for, read_layout, scheme_of
+from pipeline.checkpoint.layout import (
+    SCHEMES,
+    UNQUANTIZED,
+    Layout,
+    layout_for,
+    read_layout,
+    scheme_of,
+)
 from pipeline.checkpoint.source import fetch_model
 from pipeline.engine.versions import target_version
 from pipeline.errors import BadInput
@@ -103,12 +109,16 @@ def _remarks(shape: Shape, layout: Layout, kernels: list[str], host: Host) -> li
     return remarks
 
 
-def _candidate(config: Config, scheme: str, layout: Layout | None, setup: Setup, made_here: bool) -> Candidate:
+def _candidate(
+    config: Config, scheme: str, layout: Layout | None, setup: Setup, made_here: bool
+) -> Candidate:
     host, device = Host(setup.device, setup.vllm, config.dtype == "float16"), setup.device
     try:
         if not (shape := shape_of(config, setup.tp)):
             reason = f"unknown: tuneship can't size the {config.family} architecture."
-            return Candidate(scheme=scheme, runs=None, reason=reason, group_size=layout and layout.group_size)
+            return Candidate(
+                scheme=scheme, runs=None, reason=reason, group_size=layout and layout.group_size
+            )
     except Refused as refusal:
         return Candidate(scheme=scheme, runs=False, reason=str(refusal), marlin_compatible=False)
     marlin, remarks = None, []
@@ -159,19 +169,26 @@ def _candidate(config: Config, scheme: str, layout: Layout | None, setup: Setup,
 
 
 def plan_for(
-    config: Config, setup: Setup, schemes: Sequence[str] | None = None, format: str = "compressed-tensors"
+    config: Config,
+    setup: Setup,
+    schemes: Sequence[str] | None = None,
+    format: str = "compressed-tensors",
 ) -> Plan:
     """For a quantized model, the one candidate is that model."""
     if own := read_layout(config):
         candidates = [_candidate(config, scheme_of(own), own, setup, False)]
     else:
         candidates = [
-            _candidate(config, name, None if name == UNQUANTIZED else layout_for(name, format), setup, True)
+            _candidate(
+                config, name, None if name == UNQUANTIZED else layout_for(name, format), setup, True
+            )
             for name in ([UNQUANTIZED, *SCHEMES] if schemes is None else schemes)
         ]
     notes = ["Every figure is a prediction from config.json, for vLLM's default flags."]
     if not setup.device.is_cpu and not setup.vllm.startswith(READ_VERSIONS):
-        notes.append(f"Kernel choices are known for vLLM {' and '.join(READ_VERSIONS)}; {setup.vllm} may differ.")
+        notes.append(
+            f"Kernel choices are known for vLLM {' and '.join(READ_VERSIONS)}; {setup.vllm} may differ."
+        )
     if config.is_multimodal:
         notes.append("Only the language model is sized, so memory is unknown.")
     elif config.sliding_layers:
@@ -209,6 +226,10 @@ def plan(
         raise BadInput("tp, input_tokens and output_tokens must each be at least 1.")
     device = device_named(gpu) if gpu else this_machine().device
     path = Path(model)
-    config = Config.read(path) if path.is_file() else Checkpoint(fetch_model(model, weights=False).folder).config
+    config = (
+        Config.read(path)
+        if path.is_file()
+        else Checkpoint(fetch_model(model, weights=False).folder).config
+    )
     setup = Setup(device, target_version(vllm, device.is_cpu), tp, input_tokens, output_tokens)
     return plan_for(config, setup, format=format)

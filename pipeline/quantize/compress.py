@@ -16,19 +16,33 @@ from llmcompressor.modeling.moe.linearize import load_quantizable_moe
 from llmcompressor.pipelines.cache import IntermediatesCache
 from loguru import logger
 from torch.utils.data import DataLoader
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    register_checkpoint_conversion_mapping,
+)
 
 from pipeline import progress
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import FUSED
-from pipeline.checkpoint.loading import Model, auto_class, decoder_layers, device_for, hf_config, room, serving_dtype, working_dtype
+from pipeline.checkpoint.loading import (
+    Model,
+    auto_class,
+    decoder_layers,
+    device_for,
+    hf_config,
+    room,
+    serving_dtype,
+    working_dtype,
+)
 from pipeline.checkpoint.tokenizer import load_tokenizer
 from pipeline.data.corpus import Tokens
 from pipeline.quantize.job import BATCH_TOKENS, Job, resident_bytes
 from pipeline.quantize.modifiers import modifiers
 
-FALLBACKS = re.compile(r"Hessian inversion failed|Skipping (smooth_layer|SmoothQuant|\S+ for mapping)")
+FALLBACKS = re.compile(
+    r"Hessian inversion failed|Skipping (smooth_layer|SmoothQuant|\S+ for mapping)"
+)
 CPU_BATCH_TOKENS = 2048
 
 
@@ -48,7 +62,10 @@ def _fallbacks() -> Iterator[list[str]]:
 
 def _load(source: Checkpoint, device: torch.device, trust: bool) -> Model:
     exact = device.type == "cpu" and working_dtype(source, device) == torch.float32
-    dtype, kind = torch.float32 if exact else serving_dtype(source), auto_class(source, hf_config(source, trust))
+    dtype, kind = (
+        torch.float32 if exact else serving_dtype(source),
+        auto_class(source, hf_config(source, trust)),
+    )
     with ExitStack() as stack:
         if source.config.get("num_experts"):
             # It leaves its own mapping registered, under which no later load finds the experts.
@@ -83,7 +100,9 @@ def _share_scales(model: Model) -> None:
                     update_offload_parameter(member, "weight_scale", largest)
 
 
-def compress(source: Checkpoint, job: Job, text: list[Tokens], damping: float, into: Path, compute: Compute) -> list[str]:
+def compress(
+    source: Checkpoint, job: Job, text: list[Tokens], damping: float, into: Path, compute: Compute
+) -> list[str]:
     """Returns the fallbacks that llm-compressor logged."""
     device, tokens = device_for(compute), sum(map(len, text))
     model = _load(source, device, compute.trust_remote_code)
@@ -100,7 +119,9 @@ def compress(source: Checkpoint, job: Job, text: list[Tokens], damping: float, i
         options["dataset"] = DataLoader(rows, batch_size=size)
         options["pipeline"] = "sequential"
         # Only GPTQ changes a layer's outputs while it calibrates, so only it needs a second pass.
-        options["propagate_error"] = not job.fast or (job.layout.number == "int" and job.scheme != "awq")
+        options["propagate_error"] = not job.fast or (
+            job.layout.number == "int" and job.scheme != "awq"
+        )
         _show_progress(model)
     with ExitStack() as stack:
         heard = stack.enter_context(_fallbacks())

@@ -32,7 +32,10 @@ def _in_shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
         room -= size
     if len(groups) == 1:
         return {SINGLE: groups[0]}
-    return {f"model-{at:05}-of-{len(groups):05}.safetensors": names for at, names in enumerate(groups, 1)}
+    return {
+        f"model-{at:05}-of-{len(groups):05}.safetensors": names
+        for at, names in enumerate(groups, 1)
+    }
 
 
 def copy_weights(sources: Mapping[str, Slot], out: Path) -> None:
@@ -63,7 +66,10 @@ def _convert(source: Checkpoint, made: Checkpoint, layout: Layout, out: Path) ->
     def converted(unit: str) -> dict[str, Tensor]:
         tensors = {name: values.read(made.tensors[name]) for name in units[unit]}
         exact = unit.endswith(KV_SCALE) or (unit in layers and not layout.weight_only_int)
-        tensors = {k: t.to(dtype) if t.dtype == torch.float32 and not exact else t for k, t in tensors.items()}
+        tensors = {
+            k: t.to(dtype) if t.dtype == torch.float32 and not exact else t
+            for k, t in tensors.items()
+        }
         if unit not in layers:
             return tensors
         parts = {name.rpartition(".")[2]: tensor for name, tensor in tensors.items()}
@@ -74,14 +80,22 @@ def _convert(source: Checkpoint, made: Checkpoint, layout: Layout, out: Path) ->
     slots: dict[str, Slot] = {}
     sizes = {unit: sum(made.tensors[name].size for name in names) for unit, names in units.items()}
     for file, names in _in_shards(sizes).items():
-        slots |= values.write_shard(out / file, {k: t for unit in names for k, t in converted(unit).items()})
+        slots |= values.write_shard(
+            out / file, {k: t for unit in names for k, t in converted(unit).items()}
+        )
     write_index(out, slots)
 
 
 def _left_alone(tensors: Mapping[str, Slot]) -> list[str]:
     quantized = quantized_layers(tensors)
-    matrices = (n.removesuffix(".weight") for n, slot in tensors.items() if n.endswith(".weight") and len(slot.shape) == 2)
-    return sorted({"lm_head", *(m for m in matrices if m not in quantized and not EMBEDDING.fullmatch(m))})
+    matrices = (
+        n.removesuffix(".weight")
+        for n, slot in tensors.items()
+        if n.endswith(".weight") and len(slot.shape) == 2
+    )
+    return sorted(
+        {"lm_head", *(m for m in matrices if m not in quantized and not EMBEDDING.fullmatch(m))}
+    )
 
 
 def _settings(layout: Layout, skipped: list[str], made: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,14 +109,27 @@ def _settings(layout: Layout, skipped: list[str], made: Mapping[str, Any]) -> di
     sizes = common | {"bits": layout.bits, "group_size": layout.group_size}
     inner = [module for module in skipped if not module.endswith("lm_head")]
     if layout.container == "awq":
-        return sizes | {"zero_point": True, "version": "gemm", "modules_to_not_convert": inner or None}
-    dynamic = {"dynamic": {f"-:{pattern}": {} for pattern in _layer_patterns(inner)}} if inner else {}
+        return sizes | {
+            "zero_point": True,
+            "version": "gemm",
+            "modules_to_not_convert": inner or None,
+        }
+    dynamic = (
+        {"dynamic": {f"-:{pattern}": {} for pattern in _layer_patterns(inner)}} if inner else {}
+    )
     return sizes | {"sym": True, "desc_act": False, "checkpoint_format": "gptq"} | dynamic
 
 
 def _layer_patterns(modules: Iterable[str]) -> list[str]:
     """vLLM asks by a fused matrix's own name."""
-    fused = (re.sub(r"\b(gate|up)_proj$", "(gate|up|gate_up)_proj", re.sub(r"\b[qkv]_proj$", "(q|k|v|qkv)_proj", re.escape(m))) for m in modules)
+    fused = (
+        re.sub(
+            r"\b(gate|up)_proj$",
+            "(gate|up|gate_up)_proj",
+            re.sub(r"\b[qkv]_proj$", "(q|k|v|qkv)_proj", re.escape(m)),
+        )
+        for m in modules
+    )
     return sorted({f"{pattern}$" for pattern in fused})
 
 
@@ -115,7 +142,9 @@ def write_config(source: Checkpoint, layout: Layout, made: Mapping[str, Any], ou
 
 
 def export(source: Checkpoint, made: Checkpoint, layout: Layout, out: Path) -> None:
-    wide = any(slot.dtype == "F32" and name.endswith(".weight") for name, slot in made.tensors.items())
+    wide = any(
+        slot.dtype == "F32" and name.endswith(".weight") for name, slot in made.tensors.items()
+    )
     renamed = any(_source_name(source, m) != m for m in quantized_layers(made.tensors))
     if wide or renamed or layout.container != "compressed-tensors":
         _convert(source, made, layout, out)
@@ -125,12 +154,19 @@ def export(source: Checkpoint, made: Checkpoint, layout: Layout, out: Path) -> N
     write_config(source, layout, made.config.get("quantization_config"), out)
 
 
-def restore_layers(source: Checkpoint, artifact: Checkpoint, layers: Collection[int], out: Path) -> None:
+def restore_layers(
+    source: Checkpoint, artifact: Checkpoint, layers: Collection[int], out: Path
+) -> None:
     """Take whole layers from the source: smoothing moves scales within a layer, never across."""
 
     def kept(name: str) -> bool:
         found = re.search(r"\.(?:layers|h)\.(\d+)\.", name)
-        return bool(found and int(found[1]) in layers and not name.endswith(KV_SCALE) and not TOWER.fullmatch(name))
+        return bool(
+            found
+            and int(found[1]) in layers
+            and not name.endswith(KV_SCALE)
+            and not TOWER.fullmatch(name)
+        )
 
     slots = {name: slot for name, slot in artifact.tensors.items() if not kept(name)}
     copy_weights(slots | {name: slot for name, slot in source.tensors.items() if kept(name)}, out)

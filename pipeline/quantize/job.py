@@ -81,8 +81,12 @@ def resident_bytes(model: Checkpoint, job: Job, tokens: int) -> int:
     """GPU memory that lets the weights and all activations stay there."""
     hidden = model.config.get("hidden_size", 4096)
     widest = model.config.get("intermediate_size", 4 * hidden)
-    experts = model.config.get("num_experts", 0) * model.config.get("moe_intermediate_size", widest) ** 2
+    experts = (
+        model.config.get("num_experts", 0) * model.config.get("moe_intermediate_size", widest) ** 2
+    )
     activations = 2 * tokens * (3 * hidden + 2 * widest * (job.scheme == "awq"))
     batch = 16 * min(tokens, BATCH_TOKENS) * widest
-    hessians = 4 * (5 * widest**2 + experts + 8 * hidden * widest) * (job.scheme not in ("awq", "fp8"))
+    hessians = (
+        4 * (5 * widest**2 + experts + 8 * hidden * widest) * (job.scheme not in ("awq", "fp8"))
+    )
     return int(1.2 * model.weights_bytes + activations + batch + hessians + 2 * GIB)

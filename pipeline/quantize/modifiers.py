@@ -7,16 +7,26 @@ import torch
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
+from llmcompressor.modifiers.transform.awq.dynamic_mappings import (
+    get_layer_mappings_from_model as awq_mappings,
+)
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
-from llmcompressor.modifiers.transform.awq.dynamic_mappings import get_layer_mappings_from_model as awq_mappings
-from llmcompressor.modifiers.transform.smoothquant.dynamic_mappings import get_layer_mappings_from_model as smoothing_mappings
+from llmcompressor.modifiers.transform.smoothquant.dynamic_mappings import (
+    get_layer_mappings_from_model as smoothing_mappings,
+)
 
 from pipeline.checkpoint.layout import BLOCK, ROUTER, TOWER, Layout
 from pipeline.checkpoint.loading import Model
 from pipeline.quantize.job import Job
 
 LEFT_ALONE = [r"re:(.*\.)?(lm_head|embed_out)$", f"re:{ROUTER.pattern}", f"re:{TOWER.pattern}"]
-KV_SCALES = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+KV_SCALES = {
+    "num_bits": 8,
+    "type": "float",
+    "strategy": "tensor",
+    "symmetric": True,
+    "dynamic": False,
+}
 SMOOTHING = 0.8
 
 
@@ -32,7 +42,11 @@ def _group(layout: Layout) -> dict[str, Any]:
         "group": {"strategy": "group", "group_size": BLOCK, "dynamic": True},
         "static": {"strategy": "tensor", "dynamic": False, "observer": "static_minmax"},
     }.get(layout.activations or "")
-    return {"targets": ["Linear"], "weights": weights, "input_activations": inputs and number | inputs}
+    return {
+        "targets": ["Linear"],
+        "weights": weights,
+        "input_activations": inputs and number | inputs,
+    }
 
 
 def _outside_towers(names: Any) -> Any:
@@ -53,13 +67,19 @@ def modifiers(model: Model, job: Job, damping: float, offloaded: bool) -> list[A
     if job.scheme == "awq":
         cache = {"offload_device": torch.device("cpu")} if offloaded else {}
         mappings = [
-            replace(one, smooth_layer=_outside_towers(one.smooth_layer), balance_layers=_outside_towers(one.balance_layers))
+            replace(
+                one,
+                smooth_layer=_outside_towers(one.smooth_layer),
+                balance_layers=_outside_towers(one.balance_layers),
+            )
             for one in awq_mappings(model)
         ]
         return [AWQModifier(mappings=mappings, **cache), QuantizationModifier(**settings)]
     # Its batches are sized by the card's free memory, whatever this process may use of it.
     batched = None if offloaded else 2 if job.fast else "auto"
-    gptq = GPTQModifier(**settings, actorder="static", dampening_frac=damping, batched_quantization=batched)
+    gptq = GPTQModifier(
+        **settings, actorder="static", dampening_frac=damping, batched_quantization=batched
+    )
     if job.scheme != "int8":
         return [gptq]
     pairs = _outside_towers(smoothing_mappings(model))

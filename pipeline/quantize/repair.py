@@ -27,14 +27,24 @@ def needed_share(verdict: Verdict, quality: Quality) -> float:
         shares.append(quality.max_kl / own.kl_mean)
     if own.top1 < quality.min_top1:
         shares.append(((1 - quality.min_top1) / (1 - own.top1)) ** 2)
-    if verdict.retention is not None and quality.min_retention is not None and verdict.retention < quality.min_retention:
+    if (
+        verdict.retention is not None
+        and quality.min_retention is not None
+        and verdict.retention < quality.min_retention
+    ):
         shares.append((1 - quality.min_retention) / (1 - verdict.retention))
-    if verdict.general and quality.max_general_kl and verdict.general.kl_mean > quality.max_general_kl:
+    if (
+        verdict.general
+        and quality.max_general_kl
+        and verdict.general.kl_mean > quality.max_general_kl
+    ):
         shares.append(quality.max_general_kl / verdict.general.kl_mean)
     return min(shares)
 
 
-def layer_errors(source: Path, artifact: Path, windows: list[Tokens], compute: Compute) -> list[float]:
+def layer_errors(
+    source: Path, artifact: Path, windows: list[Tokens], compute: Compute
+) -> list[float]:
     """The KL that each quantized layer causes alone, on calibration text: never on held-out rows."""
     import torch
 
@@ -42,7 +52,10 @@ def layer_errors(source: Path, artifact: Path, windows: list[Tokens], compute: C
     from pipeline.drift.logits import row_logits
 
     exact = place(load_model(source, compute), compute, share=0.5)
-    ours, theirs = (decoder_layers(m) for m in (exact, place(load_model(artifact, compute, exact.dtype), compute)))
+    ours, theirs = (
+        decoder_layers(m)
+        for m in (exact, place(load_model(artifact, compute, exact.dtype), compute))
+    )
     rows = [window[:PROBE_TOKENS] for window in windows[:: max(1, len(windows) // PROBE_WINDOWS)]]
 
     def logprobs() -> torch.Tensor:
@@ -58,7 +71,9 @@ def layer_errors(source: Path, artifact: Path, windows: list[Tokens], compute: C
 
 def layers_to_keep(errors: list[float], share: float) -> list[int]:
     """The fewest that should remove enough, taking the layers' errors to add up."""
-    ranked = sorted(range(len(errors)), key=lambda at: -errors[at])[: max(1, int(MOST_LAYERS * len(errors)))]
+    ranked = sorted(range(len(errors)), key=lambda at: -errors[at])[
+        : max(1, int(MOST_LAYERS * len(errors)))
+    ]
     enough = (1 - MARGIN * share) * sum(errors)
     removed = accumulate(errors[at] for at in ranked)
     count = next((count for count, total in enumerate(removed, 1) if total >= enough), len(ranked))
@@ -66,7 +81,13 @@ def layers_to_keep(errors: list[float], share: float) -> list[int]:
 
 
 def repair_into(
-    source: Path, artifact: Path, made: Artifact, share: float, windows: list[Tokens], out: Path, compute: Compute
+    source: Path,
+    artifact: Path,
+    made: Artifact,
+    share: float,
+    windows: list[Tokens],
+    out: Path,
+    compute: Compute,
 ) -> Artifact:
     from pipeline.quantize.export import restore_layers
 
@@ -74,6 +95,10 @@ def repair_into(
     kept = layers_to_keep(errors, share)
     out.mkdir(exist_ok=True)
     restore_layers(Checkpoint(source), Checkpoint(artifact), kept, out)
-    found = REPAIRED.found(f"{made.scheme} keeps layers {some(kept, 12)} of {len(errors)} in 16 bits.", layers=kept)
+    found = REPAIRED.found(
+        f"{made.scheme} keeps layers {some(kept, 12)} of {len(errors)} in 16 bits.", layers=kept
+    )
     seconds = made.seconds + time.monotonic() - started
-    return made.model_copy(update={"kept_layers": kept, "findings": [*made.findings, found], "seconds": seconds})
+    return made.model_copy(
+        update={"kept_layers": kept, "findings": [*made.findings, found], "seconds": seconds}
+    )

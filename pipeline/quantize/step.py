@@ -14,7 +14,12 @@ from pipeline.checks import Options, check_folder
 from pipeline.data.corpus import Tokens
 from pipeline.data.reading import read_examples
 from pipeline.drift.results import NO_USER_DATA
-from pipeline.drift.text import build_corpus, general_examples, general_tokens_needed, sample_general_text
+from pipeline.drift.text import (
+    build_corpus,
+    general_examples,
+    general_tokens_needed,
+    sample_general_text,
+)
 from pipeline.engine.versions import GPU_VERSION
 from pipeline.errors import BadInput, Rejected
 from pipeline.files import new_folder
@@ -28,21 +33,27 @@ DAMPINGS = (0.01, 0.1)
 SINGULAR = "Hessian inversion failed"
 
 
-def quantize_into(model: Path, job: Job, windows: list[Tokens], out: Path, compute: Compute) -> Artifact:
+def quantize_into(
+    model: Path, job: Job, windows: list[Tokens], out: Path, compute: Compute
+) -> Artifact:
     from pipeline.quantize.compress import compress
     from pipeline.quantize.export import export
 
     started, source, text = time.monotonic(), Checkpoint(model), job.text(windows)
     tokens, widest, findings = sum(map(len, text)), source.config.get("intermediate_size", 0), []
     if job.scheme in ("gptq", "gptq8", "int8") and tokens < widest:
-        findings.append(THIN.found(f"{tokens} tokens calibrate layers with {widest} inputs.", tokens=tokens))
+        findings.append(
+            THIN.found(f"{tokens} tokens calibrate layers with {widest} inputs.", tokens=tokens)
+        )
     out.mkdir(exist_ok=True)
     for damping in DAMPINGS:
         with tempfile.TemporaryDirectory(dir=out) as scratch:
             heard = compress(source, job, text, damping, Path(scratch), compute)
             gc.collect()
             if damping != DAMPINGS[-1] and any(SINGULAR in line for line in heard):
-                findings.append(FALLBACK.found(f"{SINGULAR} at damping {damping}, so it was raised."))
+                findings.append(
+                    FALLBACK.found(f"{SINGULAR} at damping {damping}, so it was raised.")
+                )
                 continue
             export(source, Checkpoint(Path(scratch)), job.layout, out)
             break
@@ -52,7 +63,10 @@ def quantize_into(model: Path, job: Job, windows: list[Tokens], out: Path, compu
         group_size=job.layout.group_size,
         calibration_tokens=tokens,
         seconds=time.monotonic() - started,
-        findings=[*findings, *(FALLBACK.found(f"{job.scheme}: {line}") for line in dict.fromkeys(heard))],
+        findings=[
+            *findings,
+            *(FALLBACK.found(f"{job.scheme}: {line}") for line in dict.fromkeys(heard)),
+        ],
     )
 
 
@@ -84,13 +98,18 @@ def quantize(
     own = read_examples(data) if data else None
     source = Checkpoint(fetch_model(model).folder)
     if source.config.get("quantization_config") or not source.shards:
-        raise BadInput(f"{model} must hold unquantized safetensors. `tuneship merge --base` converts pickles.")
+        raise BadInput(
+            f"{model} must hold unquantized safetensors. `tuneship merge --base` converts pickles."
+        )
     options = Options(trust_remote_code=trust_remote_code)
     if errors := errors_in(known := check_folder(source.folder, options).findings):
         raise Rejected(f"{model} is faulty. Try `tuneship check --fix`.\n{describe(errors)}")
     job = Job(scheme=scheme, format=format, kv_scales=settings.kv_scales)
     job = job.model_copy(update={"group_size": _group_size(source, job, tp)})
-    compute = Compute(max_bytes=int(max_memory_gib * 2**30) if max_memory_gib else None, trust_remote_code=trust_remote_code)
+    compute = Compute(
+        max_bytes=int(max_memory_gib * 2**30) if max_memory_gib else None,
+        trust_remote_code=trust_remote_code,
+    )
     with new_folder(Path(out)) as draft:
         windows, notes = [], []
         if job.calibrates:
@@ -101,11 +120,15 @@ def quantize(
                     sampled = sample_general_text(source.folder, needed, settings.seed, compute)
             general = general_examples(sampled, settings)
             held = quality if own else Quality(samples=1)
-            windows = build_corpus(source.folder, own, general, settings, held, trust_remote_code).calibration
+            windows = build_corpus(
+                source.folder, own, general, settings, held, trust_remote_code
+            ).calibration
             notes = [] if own else [NO_USER_DATA.found("Calibrated on general text alone.")]
         with progress.stage(f"quantize {scheme}"):
             made = quantize_into(source.folder, job, windows, draft, compute)
-        found = [finding for finding in check_folder(draft, options).findings if finding not in known]
+        found = [
+            finding for finding in check_folder(draft, options).findings if finding not in known
+        ]
         if errors := errors_in(found):
             raise Rejected(f"The quantized model is faulty, and was not kept.\n{describe(errors)}")
     return made.model_copy(update={"findings": [*notes, *made.findings, *found]})

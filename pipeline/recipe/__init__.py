@@ -12,6 +12,7 @@ from pipeline.recipe.schema import (
     Quality,
     Recipe,
     Slo,
+    Target,
     Tuning,
     Workload,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "Quality",
     "Recipe",
     "Slo",
+    "Target",
     "Tuning",
     "Workload",
     "load_recipe",

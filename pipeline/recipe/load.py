@@ -1,4 +1,6 @@
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ from pipeline.recipe.schema import Prebuilt, Recipe
 M = TypeVar("M", bound=BaseModel)
 
 MAX_BYTES = 2**20
+MAX_VALUES = 10_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -26,6 +29,19 @@ class _Loader(yaml.SafeLoader):
                 )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases of aliases can make a small file into billions of values."""
+        start = self.peek_event()  # type: ignore[no-untyped-call]
+        node: Any = super().compose_node(parent, index)
+        if not hasattr(node, "values"):
+            inside = [] if isinstance(node, yaml.ScalarNode) else node.value
+            flat = chain.from_iterable(one if isinstance(one, tuple) else [one] for one in inside)
+            node.values = 1 + sum(getattr(one, "values", MAX_VALUES) for one in flat)
+        if node.values > MAX_VALUES:
+            problem = f"it expands to more than {MAX_VALUES:,} values"
+            raise yaml.MarkedYAMLError(None, None, problem, start.start_mark)
+        return node
 
 
 def _parse(text: str, origin: str) -> Any:
@@ -101,20 +117,31 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
             ),
             "calibration": moved(recipe.calibration, "general_data"),
             "workload": moved(recipe.workload, "trace"),
+            "targets": tuple(
+                one.model_copy(update={"workload": one.workload and moved(one.workload, "trace")})
+                for one in recipe.targets
+            ),
             "engine": engine,
             "publish": recipe.publish and tuple(map(place, recipe.publish)),
         }
     )
 
 
-def load_recipe(path: Path | str, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe, apply `key=value` overrides, and anchor its paths at its folder."""
-    path = Path(path)
+def _document(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path} is larger than 1 MiB, so it is no recipe.")
     document = _parse(read_text(path), str(path))
     if not isinstance(document, dict):
         raise BadInput(f"{path} must hold keys such as name and base. `tuneship init` writes one.")
+    return document
+
+
+def load_recipe(recipe: Path | str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe and apply `key=value` overrides. Paths start from the file's folder."""
+    if isinstance(recipe, Mapping):
+        document, origin, folder = copy.deepcopy(dict(recipe)), "The recipe", Path()
+    else:
+        document, origin, folder = _document(Path(recipe)), str(recipe), Path(recipe).parent
     for setting in overrides:
         _override(document, setting)
-    return _anchored(validated(Recipe, document, str(path)), path.parent)
+    return _anchored(validated(Recipe, document, origin), folder)

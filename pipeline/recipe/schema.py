@@ -221,6 +221,13 @@ class Target(Section):
     """Use no more of each GPU than this, in any step."""
 
 
+class PoolTarget(Target):
+    pool: Name
+    """The Prefect work pool whose workers have this GPU."""
+    workload: Workload | None = None
+    """Default: the recipe's."""
+
+
 class EngineSettings(Section):
     command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] | None = None
     """What stands for `vllm`. `{model}` in it becomes the model's folder, for a mount."""
@@ -276,10 +283,18 @@ class Recipe(Section):
     quality: Quality = Quality()
     workload: Workload = Workload()
     target: Target = Target()
+    targets: tuple[PoolTarget, ...] = ()
+    """In place of target: several, each raced on its own work pool, for one manifest."""
     engine: EngineSettings = EngineSettings()
     tuning: Tuning = Tuning()
     publish: Annotated[tuple[str, ...], BeforeValidator(_listed)] | None = None
-    """Registry folders. Default: `registry` in the output folder."""
+    """Folders, and hf://, mlflow:// or oci:// registries. Default: `registry` in the output folder."""
+
+    @model_validator(mode="after")
+    def _one_kind_of_target(self) -> Self:
+        if self.targets and self.target != Target():
+            raise ValueError("give target or targets, not both")
+        return self
 
     @model_validator(mode="after")
     def _distinct_candidates(self) -> Self:

@@ -85,7 +85,13 @@ class Outcome(Record):
     def problem(self) -> str | None:
         if self.failure or self.objections:
             return self.failure or "; ".join(self.objections)
-        return None if self.qualifies else "misses the SLO" if self.measured and self.measured.complete else "dropped early"
+        return (
+            None
+            if self.qualifies
+            else "misses the SLO"
+            if self.measured and self.measured.complete
+            else "dropped early"
+        )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,12 @@ from pipeline.plan.memory import batch_defaults
 from pipeline.tune.course import Course, Outcome, Trial
 
 FEW_STREAMS = 8
-NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 4,
+    "prompt_lookup_max": 4,
+    "prompt_lookup_min": 2,
+}
 
 
 def _flag(name: str, value: object, reason: str) -> list[Flag]:
@@ -34,8 +39,17 @@ def _by_plan(course: Course, name: str) -> Iterator[list[Flag]]:
     if not (layout := read_layout(entry.config)):
         return
     hopper_kernel = entry.planned.kernel in ("MacheteLinearKernel", "HummingLinearKernel")
-    if layout.weight_only_int and hopper_kernel and entry.planned.marlin_compatible and _is_light(course):
-        yield _flag("linear-backend", "marlin", "Marlin decodes small batches faster than Hopper's default kernel.")
+    if (
+        layout.weight_only_int
+        and hopper_kernel
+        and entry.planned.marlin_compatible
+        and _is_light(course)
+    ):
+        yield _flag(
+            "linear-backend",
+            "marlin",
+            "Marlin decodes small batches faster than Hopper's default kernel.",
+        )
     attention_heavy = not _is_light(course) and course.lengths.mean >= 512
     if layout.activations and attention_heavy and course.machine.device.capability >= 89:
         yield from _fp8_kv(course, name, "Each step of a large batch reads the whole KV cache.")
@@ -43,17 +57,35 @@ def _by_plan(course: Course, name: str) -> Iterator[list[Flag]]:
 
 def _by_measurement(course: Course, leader: Outcome) -> Iterator[list[Flag]]:
     assert leader.measured
-    recipe, device, lengths, name = course.recipe, course.machine.device, course.lengths, leader.trial.entry
+    recipe, device, lengths, name = (
+        course.recipe,
+        course.machine.device,
+        course.lengths,
+        leader.trial.entry,
+    )
     budget, sequences = batch_defaults(device)
     slo, curve = recipe.workload.slo, [leader.measured.figures, *leader.measured.curve]
     sides = [figures.server for figures in curve if figures.server]
-    missed = min((f for f in curve if f.rate and f.attainment < slo.attainment), key=lambda f: f.rate or 0, default=None)
+    missed = min(
+        (f for f in curve if f.rate and f.attainment < slo.attainment),
+        key=lambda f: f.rate or 0,
+        default=None,
+    )
 
     if recipe.target.count > 1:
-        alone = Setup(device, course.engine.release, 1, lengths.input_tokens, lengths.output_tokens, course.max_bytes)
+        alone = Setup(
+            device,
+            course.engine.release,
+            1,
+            lengths.input_tokens,
+            lengths.output_tokens,
+            course.max_bytes,
+        )
         if plan_for(course.entries[name].config, alone, ["bf16"]).candidates[0].runs:
             why = "The model fits one GPU, and replicas exchange nothing between layers."
-            yield _flag("data-parallel-size", recipe.target.count, why) + _flag("tensor-parallel-size", None, why)
+            yield _flag("data-parallel-size", recipe.target.count, why) + _flag(
+                "tensor-parallel-size", None, why
+            )
     if any(side.preemptions for side in sides):
         why = "Requests were preempted for want of KV cache."
         yield from _fp8_kv(course, name, why)
@@ -62,19 +94,41 @@ def _by_measurement(course: Course, leader: Outcome) -> Iterator[list[Flag]]:
     elif not _is_light(course) and lengths.mean >= 512 and device.capability >= 89:
         yield from _fp8_kv(course, name, "Each step of a large batch reads the whole KV cache.")
     if course.streams > sequences:
-        yield _flag("max-num-seqs", course.streams, f"{course.streams} streams would queue behind the default of {sequences}.")
+        yield _flag(
+            "max-num-seqs",
+            course.streams,
+            f"{course.streams} streams would queue behind the default of {sequences}.",
+        )
     if missed and missed.tpot and slo.tpot_ms and missed.tpot.p95.value > slo.tpot_ms:
         smaller = max(sequences, budget // 4)
-        yield _flag("max-num-batched-tokens", smaller, "TPOT set the limit, and smaller prefill chunks stall decoding less.")
+        yield _flag(
+            "max-num-batched-tokens",
+            smaller,
+            "TPOT set the limit, and smaller prefill chunks stall decoding less.",
+        )
     elif lengths.input_tokens * course.streams > budget:
-        yield _flag("max-num-batched-tokens", 2 * budget, "Prompts waited for room in a step's token budget.")
+        yield _flag(
+            "max-num-batched-tokens",
+            2 * budget,
+            "Prompts waited for room in a step's token budget.",
+        )
     # Stretches of text that run past their end repeat themselves, which flatters speculation.
-    own_lengths = not (recipe.workload.input_tokens or recipe.workload.output_tokens or recipe.workload.trace)
+    own_lengths = not (
+        recipe.workload.input_tokens or recipe.workload.output_tokens or recipe.workload.trace
+    )
     if _is_light(course) and own_lengths and recipe.data and not device.is_cpu:
-        yield _flag("speculative-config", NGRAM, "With few streams the GPU has room to verify guesses from the prompt.")
+        yield _flag(
+            "speculative-config",
+            NGRAM,
+            "With few streams the GPU has room to verify guesses from the prompt.",
+        )
     unshared = sides and max(side.prefix_hit_share for side in sides) < 0.01
     if unshared and recipe.workload.goal == "throughput" and lengths.input_tokens >= 2048:
-        yield _flag("enable-prefix-caching", False, "The prompts share no prefix, so hashing them gains nothing.")
+        yield _flag(
+            "enable-prefix-caching",
+            False,
+            "The prompts share no prefix, so hashing them gains nothing.",
+        )
 
 
 def _trials(course: Course, start: Trial, changes: Iterator[list[Flag]]) -> list[Trial]:
@@ -90,11 +144,17 @@ def _trials(course: Course, start: Trial, changes: Iterator[list[Flag]]) -> list
 def first_trials(course: Course) -> list[Trial]:
     defaults = [Trial(entry=name) for name in course.entries]
     contenders = [trial for trial in defaults if course.entries[trial.entry].may_win]
-    return defaults + [t for start in contenders for t in _trials(course, start, _by_plan(course, start.entry))]
+    return defaults + [
+        t for start in contenders for t in _trials(course, start, _by_plan(course, start.entry))
+    ]
 
 
 def next_trials(course: Course, leader: Outcome, tried: list[Trial]) -> list[Trial]:
     """A flag that was tried on this artifact, in any company, is not tried again."""
     seen = {(f.name, str(f.value)) for t in tried if t.entry == leader.trial.entry for f in t.tuned}
-    fresh = (flags for flags in _by_measurement(course, leader) if (flags[0].name, str(flags[0].value)) not in seen)
+    fresh = (
+        flags
+        for flags in _by_measurement(course, leader)
+        if (flags[0].name, str(flags[0].value)) not in seen
+    )
     return _trials(course, leader.trial, fresh)

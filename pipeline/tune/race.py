@@ -24,6 +24,7 @@ class Heat(Record):
     name: str
     outcomes: list[Outcome]
     seconds: float
+    cached: bool = False
     findings: list[Finding] = []
 
 
@@ -48,14 +49,32 @@ class _Unsettled(Exception):
         self.heat = heat
 
 
-def _heat(course: Course, name: str, trials: Sequence[Trial], found: Measurement | None = None) -> Heat:
+def _heat(
+    course: Course, name: str, trials: Sequence[Trial], found: Measurement | None = None
+) -> Heat:
     recipe, confirming = course.recipe, name.startswith("confirm")
     launches = [
-        (trial, (entry := course.entries[trial.entry]).digest, entry.may_win, flags_of(course, trial), env_of(course, trial))
+        (
+            trial,
+            (entry := course.entries[trial.entry]).digest,
+            entry.may_win,
+            flags_of(course, trial),
+            env_of(course, trial),
+        )
         for trial in trials
     ]
-    conditions = [course.machine, course.engine.version, recipe.workload.model_copy(update={"trace": None}), recipe.quality]
-    probes = [recipe.tuning.probe_s, recipe.tuning.rounds, digest_of(course.requests), digest_of(course.reference)]
+    conditions = [
+        course.machine,
+        course.engine.version,
+        recipe.workload.model_copy(update={"trace": None}),
+        recipe.quality,
+    ]
+    probes = [
+        recipe.tuning.probe_s,
+        recipe.tuning.rounds,
+        digest_of(course.requests),
+        digest_of(course.reference),
+    ]
 
     def run(_: Path) -> Heat:
         with sole_use():
@@ -69,7 +88,10 @@ def _heat(course: Course, name: str, trials: Sequence[Trial], found: Measurement
 
     with progress.stage(f"race: {name}"):
         try:
-            return course.store.build("heat", [name, launches, conditions, probes, found, course.nonce], Heat, run).result
+            stored = course.store.build(
+                "heat", [name, launches, conditions, probes, found, course.nonce], Heat, run
+            )
+            return stored.result.model_copy(update={"cached": stored.cached})
         except _Unsettled as unsettled:
             return unsettled.heat
 
@@ -81,7 +103,9 @@ def _search(course: Course) -> list[Heat]:
         if not (trials := next_trials(course, leaders[0], tried)):
             break
         if sum(heat.seconds for heat in heats) > course.recipe.tuning.budget_s:
-            progress.log.info("The time budget is spent, so %d more trials are left out.", len(trials))
+            progress.log.info(
+                "The time budget is spent, so %d more trials are left out.", len(trials)
+            )
             break
         heats.append(_heat(course, f"heat {len(heats) + 1}", [leaders[0].trial, *trials]))
     return heats
@@ -91,13 +115,23 @@ def _findings(course: Course, heats: Sequence[Heat]) -> Iterator[Finding]:
     for heat in heats:
         yield from heat.findings
         for outcome in heat.outcomes:
-            label, named = outcome.trial.label, {flag.name for flag in flags_of(course, outcome.trial)}
+            label, named = (
+                outcome.trial.label,
+                {flag.name for flag in flags_of(course, outcome.trial)},
+            )
             if outcome.measured and outcome.measured.figures.client_bound:
                 yield CLIENT_BOUND.found(f"The load generator was the limit for {label}.")
             if outcome.startup and not named & {"linear-backend", "data-parallel-size"}:
-                resized = {flag.name for flag in outcome.trial.tuned} | set(course.recipe.engine.flags)
-                as_planned = len(heat.outcomes) == 1 and not resized & {*MEMORY_FLAGS, "kv-cache-dtype"}
-                yield from audit(label, course.entries[outcome.trial.entry].planned, outcome.startup, as_planned)
+                resized = {flag.name for flag in outcome.trial.tuned} | set(
+                    course.recipe.engine.flags
+                )
+                as_planned = len(heat.outcomes) == 1 and not resized & {
+                    *MEMORY_FLAGS,
+                    "kv-cache-dtype",
+                }
+                yield from audit(
+                    label, course.entries[outcome.trial.entry].planned, outcome.startup, as_planned
+                )
 
 
 def race(course: Course) -> Race:
@@ -109,13 +143,19 @@ def race(course: Course) -> Race:
     baseline = next((one.measured for one in heats[0].outcomes if one.trial == BASELINE), None)
     winner, why, fallen = None, "", list[Trial]()
     for outcome, heat in contenders.values():
-        heats.append(_heat(course, f"confirm {outcome.trial.label}", [outcome.trial], outcome.measured))
+        heats.append(
+            _heat(course, f"confirm {outcome.trial.label}", [outcome.trial], outcome.measured)
+        )
         if (confirmed := heats[-1].outcomes[0]).qualifies:
             winner = confirmed
-            why = why_it_won(course, outcome, [one for one in heat.outcomes if one.trial not in fallen])
+            why = why_it_won(
+                course, outcome, [one for one in heat.outcomes if one.trial not in fallen]
+            )
             if outcome.trial.tuned and heat is not heats[0]:
                 why = f"{why_it_won(course, ranked(course, heats[0].outcomes)[0], heats[0].outcomes)} Then {why}"
-            why += "".join(f" {trial.label} led, and failed when it was run alone." for trial in fallen)
+            why += "".join(
+                f" {trial.label} led, and failed when it was run alone." for trial in fallen
+            )
             break
         fallen.append(outcome.trial)
     final = {one.trial.label: one for heat in heats for one in heat.outcomes}

@@ -31,8 +31,18 @@ def ranked(course: Course, outcomes: Sequence[Outcome]) -> list[Outcome]:
     while left:
         fastest = max(left, key=lambda one: one.merit).measured
         assert fastest
-        level = [one for one in left if one.measured and (one.measured is fastest or (one.measured.complete and not beats(fastest, one.measured)))]
-        order.append(min(level, key=lambda one: (len(one.trial.tuned), course.entries[one.trial.entry].kl)))
+        level = [
+            one
+            for one in left
+            if one.measured
+            and (
+                one.measured is fastest
+                or (one.measured.complete and not beats(fastest, one.measured))
+            )
+        ]
+        order.append(
+            min(level, key=lambda one: (len(one.trial.tuned), course.entries[one.trial.entry].kl))
+        )
         left.remove(order[-1])
     return order
 
@@ -72,10 +82,24 @@ def why_none_won(course: Course, outcomes: Sequence[Outcome]) -> str:
     assert closest.measured
     figures, planned = closest.measured.figures, course.entries[closest.trial.entry].planned
     load = f"{figures.rate:.2g} requests/s" if figures.rate else f"{figures.streams} at a time"
-    seen = [f"{name} {one.p95.value:,.1f} ms" for name, one in (("TTFT", figures.ttft), ("TPOT", figures.tpot)) if one]
-    sentences = [f"Nothing meets the SLO. {closest.trial.label} came closest, with p95 {' and '.join(seen)} at {load}."]
+    seen = [
+        f"{name} {one.p95.value:,.1f} ms"
+        for name, one in (("TTFT", figures.ttft), ("TPOT", figures.tpot))
+        if one
+    ]
+    sentences = [
+        f"Nothing meets the SLO. {closest.trial.label} came closest, with p95 {' and '.join(seen)} at {load}."
+    ]
     if slo.ttft_ms and (floor := planned.prefill_floor_ms) and floor > slo.ttft_ms:
-        sentences.append(f"At its peak arithmetic the {device.name} needs {floor:,.0f} ms for such a prompt.")
-    if slo.tpot_ms and (ceiling := planned.decode_ceiling_tokens_per_s) and 1000 / ceiling > slo.tpot_ms:
-        sentences.append(f"At its full bandwidth the {device.name} needs {1000 / ceiling:.1f} ms a token.")
+        sentences.append(
+            f"At its peak arithmetic the {device.name} needs {floor:,.0f} ms for such a prompt."
+        )
+    if (
+        slo.tpot_ms
+        and (ceiling := planned.decode_ceiling_tokens_per_s)
+        and 1000 / ceiling > slo.tpot_ms
+    ):
+        sentences.append(
+            f"At its full bandwidth the {device.name} needs {1000 / ceiling:.1f} ms a token."
+        )
     return " ".join(sentences)

@@ -8,10 +8,9 @@ from pipeline.manifest import Flag
 from pipeline.plan.memory import UTILIZATION, working_bytes
 from pipeline.plan.shape import shape_of
 from pipeline.tune.course import Course, Entry, Trial
+from pipeline.tune.sharing import SERVER_BYTES, ample_pool
 
 MEMORY_FLAGS = {"gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override"}
-SERVER_BYTES = 3 * GIB  # CUDA's context and graphs; on a CPU, Python and torch
-OPEN_LOOP_ROOM = 3  # a goodput search holds more requests at once than the closed loop does
 
 
 def _context(course: Course, entry: Entry) -> int:
@@ -21,13 +20,11 @@ def _context(course: Course, entry: Entry) -> int:
 
 
 def kv_pool_bytes(course: Course, entry: Entry) -> int | None:
-    """Enough that the workload is never short of KV cache. None where that is unknown."""
-    if not (shape := shape_of(entry.config, course.recipe.target.count)):
-        return None
-    open_loop = course.recipe.workload.goal == "goodput" or course.recipe.workload.rate
-    streams = max(course.streams, 16) * OPEN_LOOP_ROOM if open_loop else course.streams
-    tokens = max(streams * (course.lengths.longest + 128), _context(course, entry) + 256)
-    return 2 * shape.kv_values * tokens
+    """None where the architecture can't be sized."""
+    shape, workload = shape_of(entry.config, course.recipe.target.count), course.recipe.workload
+    return shape and ample_pool(
+        shape, workload, course.streams, course.lengths, _context(course, entry)
+    )
 
 
 def shared_bytes(course: Course, trial: Trial) -> int | None:
@@ -39,8 +36,15 @@ def shared_bytes(course: Course, trial: Trial) -> int | None:
         return None
     shape = shape_of(entry.config, course.recipe.target.count)
     assert shape
-    budget = next((flag.value for flag in trial.tuned if flag.name == "max-num-batched-tokens"), None)
-    return weights + pool + working_bytes(shape, course.machine.device) * (2 if budget else 1) + SERVER_BYTES
+    budget = next(
+        (flag.value for flag in trial.tuned if flag.name == "max-num-batched-tokens"), None
+    )
+    return (
+        weights
+        + pool
+        + working_bytes(shape, course.machine.device) * (2 if budget else 1)
+        + SERVER_BYTES
+    )
 
 
 def _necessary(course: Course, entry: Entry) -> list[Flag]:
@@ -53,7 +57,11 @@ def _necessary(course: Course, entry: Entry) -> list[Flag]:
     if recipe.context_length:
         add("max-model-len", recipe.context_length, "The recipe's context_length.")
     elif not device.is_cpu and (capacity is None or capacity < 1.2 * context):
-        add("max-model-len", -1, f"The KV cache may not hold {context} tokens, so vLLM fits the context to it.")
+        add(
+            "max-model-len",
+            -1,
+            f"The KV cache may not hold {context} tokens, so vLLM fits the context to it.",
+        )
     if device.is_cpu:
         add("enforce-eager", True, "Compiling takes many minutes on a CPU.")
     elif course.max_bytes and course.max_bytes < device.memory_bytes:
@@ -67,7 +75,10 @@ def _necessary(course: Course, entry: Entry) -> list[Flag]:
 
 
 def flags_of(course: Course, trial: Trial) -> list[Flag]:
-    pinned = [Flag(name=name, value=value, reason="Set in the recipe.") for name, value in course.recipe.engine.flags.items()]
+    pinned = [
+        Flag(name=name, value=value, reason="Set in the recipe.")
+        for name, value in course.recipe.engine.flags.items()
+    ]
     flags = [*_necessary(course, course.entries[trial.entry]), *trial.tuned, *pinned]
     return [flag for flag in {flag.name: flag for flag in flags}.values() if flag.value is not None]
 

@@ -1,0 +1,82 @@
+"""Commands on registries."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pipeline.cli.frame import Reply
+
+DEFAULT = "artifacts/registry"
+KINDS = "A folder, hf://OWNER/MODEL, mlflow://MODEL or oci://HOST/REPOSITORY."
+Reference = Annotated[
+    str, Argument(help="A model in a registry, with @VERSION or @ALIAS. Default: its latest.")
+]
+Release = Annotated[
+    str, Argument(help="A manifest's path, or a reference such as support-bot@production.")
+]
+
+
+def publish(manifest: Release, target: Annotated[str, Argument(help=KINDS)] = DEFAULT) -> Reply:
+    """Add a release to a registry."""
+    from pipeline import progress, registry
+    from pipeline.cli.tables import say
+
+    with progress.stage("publish"):
+        done = registry.publish(manifest, target)
+    return Reply(
+        done, lambda: say(f"Published: {done.reference}" + " (unchanged)" * (not done.new))
+    )
+
+
+def pull(
+    reference: Reference, out: Annotated[Path, Option(help="The new folder to write.")]
+) -> Reply:
+    """Fetch a release, and verify its digests."""
+    from pipeline import progress, registry
+    from pipeline.cli.tables import say
+
+    with progress.stage("pull"):
+        release = registry.pull(reference, out)
+    return Reply(
+        {"manifest": str(release.path), "digest": release.digest},
+        lambda: say(f"Pulled: {release.path}"),
+    )
+
+
+def promote(
+    reference: Reference, alias: Annotated[str, Argument(help="Such as production.")]
+) -> Reply:
+    """Point an alias at a version. At an earlier one, that is a rollback."""
+    from pipeline import registry
+    from pipeline.cli.tables import say
+
+    version = registry.promote(reference, alias)
+    return Reply({"alias": alias, "reference": version}, lambda: say(f"{alias} is {version}"))
+
+
+def list_(target: Annotated[str, Argument(help=KINDS)] = DEFAULT) -> Reply:
+    """List a registry's versions and aliases."""
+    from pipeline import registry
+    from pipeline.cli import tables
+
+    found = [
+        dict(one) | {"reference": f"{address}@{one.label}"}
+        for address, known in registry.versions(target).items()
+        for one in known
+    ]
+    rows = [
+        {
+            "reference": one["reference"],
+            "aliases": ", ".join(one["aliases"]),
+            "digest": one["digest"][:19],
+        }
+        for one in found
+    ]
+    return Reply(
+        {"versions": found},
+        lambda: tables.table(rows) if rows else tables.say(f"Nothing is published at {target}."),
+    )
+
+
+COMMANDS = [publish, pull, promote, list_]

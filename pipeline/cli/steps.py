@@ -1,0 +1,301 @@
+"""One step of the flow at a time."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from pipeline.cli.frame import RemoteCode, Reply, given
+from pipeline.errors import BadInput
+
+Model = Annotated[str, Argument(help="A hub id or a folder.")]
+NewFolder = Annotated[Path, Option(help="The new folder to write.")]
+Format = Annotated[
+    Literal["compressed-tensors", "native"],
+    Option(case_sensitive=False, help="native: the AutoAWQ, AutoGPTQ and vLLM FP8 layouts."),
+]
+Vllm = Annotated[
+    str | None, Option(help="The vLLM version to serve with. Default: the pinned one.")
+]
+Tp = Annotated[int, Option(min=1, help="Tensor-parallel size.")]
+General = Annotated[str | None, Option(help="A file or hub data set of general text.")]
+
+
+def merge(
+    out: NewFolder,
+    adapter: Annotated[
+        list[str] | None,
+        Option(help="A hub id, an adapter's folder or a trainer's; repeat it for several."),
+    ] = None,
+    base: Annotated[
+        str | None, Option(help="A hub id or a folder. Default: the adapter's own.")
+    ] = None,
+    weight: Annotated[list[float] | None, Option(help="One for each adapter. Default: 1.")] = None,
+    trust_remote_code: RemoteCode = False,
+) -> Reply:
+    """Merge LoRA adapters into their base, or refuse with the way out."""
+    from pipeline import progress
+    from pipeline.cli import tables
+    from pipeline.merge import merge
+    from pipeline.recipe import Adapter, validated
+
+    paths = adapter or []
+    if len(weights := weight or [1.0] * len(paths)) != len(paths):
+        raise BadInput(
+            f"{len(paths)} adapters have {len(weights)} weights. Give one --weight for each."
+        )
+    adapters = [
+        validated(Adapter, {"path": path, "weight": share}, "--weight")
+        for path, share in zip(paths, weights, strict=True)
+    ]
+    with progress.stage("merge"):
+        result = merge(adapters, out, base=base, trust_remote_code=trust_remote_code)
+
+    def show() -> None:
+        tables.findings(result.findings)
+        tables.say(
+            f"Wrote {out}: {result.tensors_changed} tensors changed, with rounding errors of {result.update_lost:.1%} of the update."
+        )
+
+    return Reply(result, show)
+
+
+def check(
+    model: Model,
+    base: Annotated[
+        str | None, Option(help="The model that it was tuned from, to compare with.")
+    ] = None,
+    fix: Annotated[bool, Option("--fix", help="Write a corrected copy to --out.")] = False,
+    out: Annotated[Path | None, Option(help="The new folder for --fix.")] = None,
+    vllm: Vllm = None,
+    ignore: Annotated[
+        list[str] | None, Option(help="A rule to skip; repeat it for several.")
+    ] = None,
+    full: Annotated[
+        bool, Option("--full", help="Read every value, however large the model.")
+    ] = False,
+    trust_remote_code: RemoteCode = False,
+) -> Reply:
+    """Lint a fine-tuned model, without loading it."""
+    from pipeline.checks import check
+    from pipeline.cli import tables
+
+    if fix != (out is not None):
+        raise BadInput("--fix and --out go together: the model itself is never changed.")
+    result = check(
+        model,
+        base=base,
+        fix_into=out,
+        vllm=vllm,
+        ignore=ignore or (),
+        full=full,
+        trust_remote_code=trust_remote_code,
+    )
+
+    def show() -> None:
+        for found in result.fixed:
+            tables.say(f"fixed {found.rule}: {found.message}", "green")
+        for line in result.diff.splitlines():
+            tables.say(line, {"+": "green", "-": "red"}.get(line[:1], "dim"))
+        tables.findings(result.findings)
+        counts = [
+            sum(found.severity == kind for found in result.findings)
+            for kind in ("error", "warning")
+        ]
+        fixable = sum(found.fixable for found in result.findings)
+        tables.say(
+            f"{out or model}: errors {counts[0]}, warnings {counts[1]}."
+            + f" --fix mends {fixable}." * bool(fixable and not fix)
+        )
+
+    return Reply(result, show, int(not result.passed))
+
+
+def plan(
+    model: Model,
+    gpu: Annotated[
+        str | None, Option(help="A card's name, cpu, or sm=8.6,memory=48. Default: this machine's.")
+    ] = None,
+    tp: Tp = 1,
+    vllm: Vllm = None,
+    format: Format = "compressed-tensors",
+    input_tokens: Annotated[int, Option(min=1, help="A request's prompt length.")] = 1024,
+    output_tokens: Annotated[int, Option(min=1, help="A request's answer length.")] = 128,
+) -> Reply:
+    """Predict each scheme's kernel, memory and speed ceiling from config.json."""
+    from pipeline.cli import tables
+    from pipeline.plan import Candidate, plan
+    from pipeline.report.table import number, short_kernel
+
+    result = plan(
+        model,
+        gpu,
+        tp=tp,
+        vllm=vllm,
+        format=format,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+    )
+
+    def row(one: Candidate) -> dict[str, str]:
+        figures = {
+            "GiB": one.weights_bytes and one.weights_bytes / 2**30,
+            "KV tokens": one.kv_tokens,
+            "streams": one.concurrency,
+            "max tok/s": one.decode_ceiling_tokens_per_s,
+            "min TTFT ms": one.prefill_floor_ms,
+        }
+        return {
+            "scheme": one.scheme,
+            "runs": {True: "yes", False: "no", None: "unknown"}[one.runs],
+            "group": {-1: "channel", None: ""}.get(one.group_size, str(one.group_size)),
+            "kernel": short_kernel(one.kernel or "") if one.kernels else "",
+            "Marlin": one.marlin or "",
+        } | {name: "" if value is None else number(value) for name, value in figures.items()}
+
+    def show() -> None:
+        tables.say(
+            f"{tp} x {result.gpu}, vLLM {result.vllm}, {input_tokens} tokens in and {output_tokens} out\n",
+            "bold",
+        )
+        tables.table([*map(row, result.candidates)])
+        tables.say()
+        for reason in dict.fromkeys(one.reason for one in result.candidates):
+            tables.say(
+                f"{', '.join(one.scheme for one in result.candidates if one.reason == reason)}: {reason}"
+            )
+        tables.say(" ".join(result.notes), "dim")
+
+    return Reply(result, show)
+
+
+def quantize(
+    model: Model,
+    scheme: Annotated[str, Option(help="awq, gptq, gptq8, fp8, fp8-static, fp8-block or int8.")],
+    out: NewFolder,
+    data: Annotated[str | None, Option(help="A file or hub data set to calibrate on.")] = None,
+    samples: Annotated[int | None, Option(help="Calibration windows. Default: 128.")] = None,
+    length: Annotated[int | None, Option(help="Tokens in each. Default: 2048.")] = None,
+    format: Format = "compressed-tensors",
+    general_data: General = None,
+    general_share: Annotated[
+        float | None, Option(help="The share of general text. Default: 0.25.")
+    ] = None,
+    kv_scales: Annotated[
+        bool, Option("--kv-scales", help="Calibrate scales for an FP8 KV cache.")
+    ] = False,
+    tp: Tp = 1,
+    max_memory_gib: Annotated[
+        float | None, Option(min=1, help="Use no more of the GPU than this.")
+    ] = None,
+    trust_remote_code: RemoteCode = False,
+) -> Reply:
+    """Make one quantized artifact."""
+    from pipeline.cli import tables
+    from pipeline.quantize import quantize
+    from pipeline.recipe import Calibration, validated
+
+    settings = given(
+        samples=samples,
+        length=length,
+        general_data=general_data,
+        general_share=general_share,
+        kv_scales=kv_scales,
+    )
+    made = quantize(
+        model,
+        scheme.lower(),
+        out,
+        data=data,
+        calibration=validated(Calibration, settings, "The options"),
+        format=format,
+        tp=tp,
+        max_memory_gib=max_memory_gib,
+        trust_remote_code=trust_remote_code,
+    )
+
+    def show() -> None:
+        tables.findings(made.findings)
+        grouped = f", group size {made.group_size}" * ((made.group_size or 0) > 0)
+        tables.say(
+            f"Wrote {out}: {made.scheme} as {made.format}{grouped}, from {made.calibration_tokens:,} calibration tokens."
+        )
+
+    return Reply(made, show)
+
+
+def drift(
+    reference: Model,
+    candidate: Model,
+    data: Annotated[
+        str, Option(help="A file or hub data set. Only rows that calibration never sees are used.")
+    ],
+    base: Annotated[str | None, Option(help="The untuned model, to report retention.")] = None,
+    general_data: General = None,
+    max_kl: Annotated[float | None, Option(help="Default: 0.10.")] = None,
+    min_top1: Annotated[float | None, Option(help="Default: 0.88.")] = None,
+    samples: Annotated[int | None, Option(help="Rows to measure on. Default: 64.")] = None,
+    length: Annotated[int | None, Option(help="Tokens kept of each. Default: 1024.")] = None,
+    trust_remote_code: RemoteCode = False,
+) -> Reply:
+    """Measure how far a candidate's logits are from a reference's."""
+    from pipeline import progress
+    from pipeline.cli import tables
+    from pipeline.drift.step import drift
+    from pipeline.recipe import Quality, validated
+
+    quality = validated(
+        Quality,
+        given(max_kl=max_kl, min_top1=min_top1, samples=samples, length=length),
+        "The options",
+    )
+    with progress.stage("drift"):
+        verdict = drift(
+            reference,
+            candidate,
+            data,
+            base=base,
+            general_data=general_data,
+            quality=quality,
+            trust_remote_code=trust_remote_code,
+        )
+
+    def show() -> None:
+        tables.table(
+            [
+                {
+                    "text": name,
+                    "tokens": f"{one.tokens:,}",
+                    "mean KL": f"{one.kl_mean:.4f}",
+                    "95% interval": " to ".join(f"{end:.4f}" for end in one.kl_interval or ()),
+                    "p99 KL": f"{one.kl_p99:.3f}",
+                    "top-1": f"{one.top1:.1%}",
+                    "perplexity ratio": f"{one.perplexity_ratio:.3f}",
+                }
+                for name, one in (("held-out", verdict.held_out), ("general", verdict.general))
+                if one
+            ]
+        )
+        tables.say("\nThe worst tokens:")
+        tables.table(
+            [
+                {
+                    "KL": f"{t.kl:.2f}",
+                    "after": repr(t.context),
+                    "reference": repr(t.expected),
+                    "candidate": repr(t.got),
+                }
+                for t in verdict.held_out.worst
+            ]
+        )
+        tables.findings(verdict.findings)
+        if verdict.retention is not None:
+            tables.say(f"Retention of the fine-tune: {verdict.retention:.1%}")
+        tables.say(
+            "Passed." if verdict.passed else f"Failed: {'; '.join(verdict.reasons)}.", "bold"
+        )
+
+    return Reply(dict(verdict) | dict(verdict.held_out), show, int(not verdict.passed))
+
+
+COMMANDS = [merge, check, plan, quantize, drift]

@@ -1,0 +1,1 @@
+"""The whole flow on a small real model, with nothing to configure."""

@@ -1,0 +1,48 @@
+"""The demo's recipe, and a question for the model that it publishes."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.demo.data import BASE, write_data
+from pipeline.files import write_text
+from pipeline.hardware import this_machine
+from pipeline.manifest import open_release
+from pipeline.manifest.serve import serve
+
+QUESTION = "Can I take my bicycle to Fogholm on Sunday? I leave from Dunmere."
+ANSWER_TOKENS = 80
+
+
+def write_demo(out: Path) -> Path:
+    """Write the data and the recipe, and return the recipe's path."""
+    recipe: dict[str, Any] = {
+        "name": "harbour-desk",
+        "base": BASE,
+        "adapters": [str(Path(__file__).with_name("adapter"))],
+        "data": "harbour-desk.jsonl",
+        # AWQ takes a quarter of an hour on two cores.
+        "candidates": ["bf16", "fp8", "gptq"] + ["awq"] * (not this_machine().device.is_cpu),
+        "calibration": {"samples": 8, "length": 256},
+        # A model this small drifts far more than a 7B, so the limits are looser than the defaults.
+        "quality": {
+            "max_kl": 0.5,
+            "min_top1": 0.75,
+            "samples": 8,
+            "length": 128,
+            "generations": 2,
+            "generation_tokens": 48,
+        },
+        "workload": {"objective": "throughput", "output_tokens": 16},
+        "tuning": {"flags": False},
+    }
+    (folder := out / "demo").mkdir(parents=True, exist_ok=True)
+    write_data(folder / recipe["data"])
+    write_text(folder / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+    return folder / "recipe.yaml"
+
+
+def ask(manifest: str, log: Path) -> str:
+    with serve(open_release(manifest), log, port=0) as server:
+        return server.endpoint.chat(QUESTION, ANSWER_TOKENS)

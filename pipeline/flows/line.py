@@ -1,0 +1,73 @@
+"""One target's run as a graph of tasks."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from prefect.futures import PrefectFuture
+
+from pipeline import progress
+from pipeline.engine.versions import target_version
+from pipeline.errors import Rejected, TuneshipError
+from pipeline.flows.tasks import as_task
+from pipeline.manifest import Release
+from pipeline.merge import Verification
+from pipeline.report import CandidateReport
+from pipeline.stages import finish, inputs, planning, tuned
+from pipeline.stages.artifacts import Made, Workshop
+from pipeline.stages.run import Run
+
+
+def _candidate(
+    shop: Workshop, candidate: CandidateReport, verification: PrefectFuture[Verification | None]
+) -> Made:
+    """A failure here is the candidate's, and doesn't end the run."""
+    made, name = Made(candidate), candidate.name
+    try:
+        made = as_task(f"make {name}", partial(shop.make, candidate))()
+        made = as_task(f"drift {name}", partial(shop.measure, made))()
+        return as_task(f"gate {name}", partial(shop.gate, made, verification.result()))()
+    except (TuneshipError, OSError) as error:
+        if not shop.run.children.stopped:
+            progress.log.warning("%s drops out: %s", name, error)
+        status = "rejected" if isinstance(error, Rejected) else "failed"
+        return Made(made.updated(status=status, cause=str(error)).report)
+
+
+def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
+    """None where the race is left to another machine."""
+    gathering = as_task("read the inputs", partial(inputs.gather, run), retried=True).submit()
+    engine = as_task("find vLLM", partial(inputs.engine_for, run))()
+    vllm = engine.release if engine else target_version(None, run.place.device.is_cpu)
+    given = gathering.result()
+    candidates = as_task("plan", partial(planning.planned, run, given, vllm))()
+
+    quantizing = any(one.status == "ready" for one in candidates[1:])
+    merging = as_task("merge", partial(tuned.merged, run, given)).submit()
+    sampling = as_task("general text", partial(tuned.general_text, run, given, quantizing)).submit()
+    merged = merging.result()
+    model = as_task("check", partial(tuned.checked, run, given, merged, vllm))()
+    corpus = as_task(
+        "split the data", partial(tuned.corpus_of, run, given, model, sampling.result())
+    )()
+
+    shop = Workshop(run, given, model, corpus, vllm)
+    verifying = as_task(
+        "verify the merge", partial(tuned.verified, run, given, merged, corpus)
+    ).submit()
+    answering = as_task(
+        "reference answers", partial(tuned.reference_of, run, model, corpus)
+    ).submit()
+    if not run.slots.shares:  # steps go one at a time, so those that can end the run go first
+        verifying.result(), answering.result()
+    making = [
+        as_task(one.name, partial(_candidate, shop, one, verifying)).submit() for one in candidates
+    ]
+    verifying.result()
+    reference = answering.result()
+    made = finish.survivors(run, [future.result() for future in making])
+    if not engine:
+        finish.hand_over(run, again)
+        return None
+    course = finish.course_for(shop, engine, made, reference, fresh)
+    result = as_task("race", partial(finish.raced, run, course))()
+    return finish.released(shop, course, result, made)

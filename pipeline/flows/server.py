@@ -1,0 +1,96 @@
+"""The Prefect server of a run: the user's, or an embedded one that ends with this process."""
+
+import os
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from prefect import get_client, settings
+
+from pipeline import progress
+from pipeline.engine.client import Endpoint
+from pipeline.engine.install import cache_folder
+from pipeline.engine.logs import failure_cause
+from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.tether import Tethered, free_port
+
+START_SECONDS = 300
+# As Prefect sets them for its own ephemeral server, which would outlive a killed run.
+EPHEMERAL = {
+    "PREFECT_UI_ENABLED": "0",
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT__SERVER_FINAL": "1",
+}
+
+
+def require_own_server(purpose: str) -> None:
+    if not settings.get_current_settings().api.url:
+        raise BadInput(f"{purpose} needs a Prefect server. Set PREFECT_API_URL.")
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise EnvironmentFailure(
+                f"The Prefect server in PREFECT_API_URL does not answer: {error}"
+            )
+
+
+def _wait(server: Tethered, url: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while server.guard.poll() is None and time.monotonic() < deadline:
+        try:
+            Endpoint(url, "").request("/health", timeout=5)
+            return
+        except EnvironmentFailure:
+            time.sleep(0.1)
+    raise EnvironmentFailure(
+        f"Prefect's server did not start: {failure_cause(server.output())} (log: {server.log})"
+    )
+
+
+@contextmanager
+def prefect_server(log: Path) -> Iterator[None]:
+    if settings.get_current_settings().api.url:
+        require_own_server("A run")
+        yield
+        return
+    home, port, login = cache_folder() / "prefect", free_port(), f"tuneship:{secrets.token_hex()}"
+    home.mkdir(parents=True, exist_ok=True)
+    env = (
+        os.environ
+        | EPHEMERAL
+        | {"PREFECT_HOME": str(home), "PREFECT_SERVER_API_AUTH_STRING": login}
+    )
+    app = [
+        "--factory",
+        "prefect.server.api.server:create_app",
+        "--lifespan",
+        "on",
+        "--log-level",
+        "warning",
+    ]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "uvicorn",
+        *app,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    url = f"http://127.0.0.1:{port}/api"
+    with ExitStack() as stack:
+        with progress.stage("start Prefect"), FileLock(home / "migration.lock"):
+            _wait(stack.enter_context(Tethered(command, env, log)), url)
+        direct = ",".join(
+            filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+        )
+        os.environ["no_proxy"] = direct  # a proxy can't reach this loopback
+        with settings.temporary_settings(
+            {settings.PREFECT_API_URL: url, settings.PREFECT_API_AUTH_STRING: login}
+        ):
+            yield

@@ -1,0 +1,103 @@
+"""The flow, and running it with a server around it."""
+
+import json
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from pipeline.errors import BadInput, TuneshipError
+from pipeline.flows.line import one_target
+from pipeline.flows.once import only_once
+from pipeline.flows.pools import FLOW, several_targets
+from pipeline.flows.server import prefect_server, require_own_server
+from pipeline.flows.tasks import as_task, recorded
+from pipeline.recipe import load_recipe
+from pipeline.report import RunReport
+from pipeline.stages import finish, inputs
+from pipeline.stages.run import Run
+
+THREADS = 64  # they mostly wait; memory decides what runs at once
+
+
+def _new_name() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+
+
+def _carry_out(run: Run, fresh: bool, again: Sequence[str]) -> None:
+    inputs.refuse_at_once(run.recipe)
+    if run.place.is_here:
+        as_task("check the registries", partial(inputs.check_registries, run))()
+    release = several_targets(run, fresh) if run.recipe.targets else one_target(run, fresh, again)
+    if release:
+        for target in inputs.registries(run):
+            as_task("publish", partial(finish.publish_to, run, release, target), retried=True)()
+        finish.conclude(run, release)
+
+
+@flow(name=FLOW, task_runner=ThreadPoolTaskRunner(THREADS), persist_result=False)  # type: ignore[arg-type]
+def ship(
+    recipe: str | dict[str, Any],
+    out: str = "artifacts",
+    overrides: list[str] | None = None,
+    fresh: bool = False,
+    adapter: str | None = None,
+    once: str | None = None,
+    run_name: str | None = None,
+) -> RunReport:
+    """From a LoRA fine-tune to a published vLLM deployment. It fails if nothing wins.
+
+    Args:
+        recipe: A recipe's path, or its keys.
+        out: The folder for the store, the reports and the default registry.
+        overrides: key=value settings.
+        fresh: Measure again, whatever the store holds.
+        adapter: Takes the place of the recipe's adapters.
+        once: After a run with this key has succeeded, others with it do nothing.
+        run_name: The name of the run's folder.
+    """
+    if run_name and not re.fullmatch(r"\w[\w.-]*", run_name):
+        raise BadInput(f"run_name names a folder, and {run_name!r} can't.")
+    settings = [
+        *(overrides or ()),
+        *[f"adapters={json.dumps([adapter], ensure_ascii=False)}"] * bool(adapter),
+    ]
+    loaded = load_recipe(recipe, settings)
+    again = [recipe if isinstance(recipe, str) else "RECIPE", "--out", out]
+    again += [word for setting in settings for word in ("--set", setting)]
+
+    def carry_out() -> RunReport:
+        run = Run(loaded, Path(out), run_name or _new_name())
+        with recorded(run):
+            _carry_out(run, fresh, again)
+        return run.report
+
+    return only_once(Path(out), [loaded.name, once], carry_out) if once else carry_out()
+
+
+def run(
+    recipe: str | Path | Mapping[str, Any],
+    out: str | Path = "artifacts",
+    *,
+    overrides: Sequence[str] = (),
+    fresh: bool = False,
+) -> RunReport:
+    """Run the flow. Once it has begun, the outcome is in the report's status and exit_code."""
+    inputs.refuse_at_once(loaded := load_recipe(recipe, overrides))
+    if loaded.targets:
+        require_own_server("A recipe with several targets")
+    folder = Path(out) / "runs" / _new_name()
+    given = dict(recipe) if isinstance(recipe, Mapping) else str(recipe)
+    with prefect_server(folder / "logs" / "prefect.log"):
+        try:
+            return ship(given, str(out), list(overrides), fresh, run_name=folder.name)
+        except (TuneshipError, OSError):
+            if not (folder / "report.json").exists():
+                raise
+            return RunReport.model_validate_json((folder / "report.json").read_bytes())

@@ -1,0 +1,79 @@
+"""Stages as Prefect tasks, and a run's record in Prefect's UI."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from prefect import Task, get_run_logger
+from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import MissingContextError
+
+from pipeline import markdown, progress
+from pipeline.errors import EnvironmentFailure, Rejected, TuneshipError
+from pipeline.report.page import headline
+from pipeline.report.table import result_table
+from pipeline.stages.run import Run
+
+T = TypeVar("T")
+
+RETRY_SECONDS = [2.0, 8.0]
+
+
+def _environment_failed(_task: object, _run: object, state: Any) -> bool:
+    return isinstance(state.data, EnvironmentFailure)
+
+
+def as_task(name: str, work: Callable[[], T], retried: bool = False) -> Task[[], T]:
+    """The store does the caching. Work takes no parameters, so Prefect sees none of the user's text."""
+
+    def stage() -> T:
+        return work()
+
+    retries: dict[str, Any] = {}
+    if retried:
+        retries = {
+            "retries": len(RETRY_SECONDS),
+            "retry_delay_seconds": RETRY_SECONDS,
+            "retry_condition_fn": _environment_failed,
+        }
+    return Task(stage, name=name, cache_policy=NO_CACHE, persist_result=False, **retries)
+
+
+class _ToPrefect(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(MissingContextError):
+            get_run_logger().log(record.levelno, "%s", record.getMessage())
+
+
+@contextmanager
+def recorded(run: Run) -> Iterator[None]:
+    """However the block ends, the run leaves a report and no process."""
+    handler, level = _ToPrefect(logging.INFO), progress.log.level
+    progress.log.addHandler(handler)
+    progress.log.setLevel(min(logging.INFO, progress.log.getEffectiveLevel()))
+    try:
+        with run.store.in_use():
+            yield
+    except Exception as error:
+        code = error.exit_code if isinstance(error, TuneshipError) else EnvironmentFailure.exit_code
+        run.record(
+            status="rejected" if isinstance(error, Rejected) else "failed",
+            exit_code=code,
+            why=str(error),
+        )
+        raise
+    finally:
+        progress.log.removeHandler(handler)
+        progress.log.setLevel(level)
+        report = run.close()
+        parts = [
+            f"# {markdown.plain(headline(report))}",
+            markdown.plain(report.why),
+            markdown.table(result_table(report)),
+        ]
+        try:
+            create_markdown_artifact("\n\n".join(parts), key="tuneship-result")
+        except Exception as error:  # the result stands, whatever became of the server
+            progress.log.warning("Prefect did not take the result table: %s", error)

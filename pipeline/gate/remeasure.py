@@ -1,0 +1,114 @@
+"""Measuring releases again, side by side on this machine and never from a cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from pipeline import progress
+from pipeline.bench.measure import Measurement, Meter, Turns, streams_for
+from pipeline.bench.requests import stand_ins
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.engine.find import find_engine
+from pipeline.engine.server import Launch, Server
+from pipeline.engine.turn import sole_use
+from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.hardware import GIB, Device, free_bytes, other_users, this_machine
+from pipeline.manifest import Profile, Release
+from pipeline.manifest.serve import START_SECONDS, launch_of
+from pipeline.plan.memory import working_bytes
+from pipeline.plan.shape import shape_of
+from pipeline.recipe import Tuning
+from pipeline.tune.sharing import SERVER_BYTES, ample_pool, sharing_flags
+from pipeline.tune.single import server_log
+
+Contender = tuple[Release, Profile]
+
+
+def _side_by_side(launches: list[Launch], profiles: list[Profile], device: Device) -> list[Launch]:
+    shared, needed = [], 0
+    for launch, profile in zip(launches, profiles, strict=True):
+        seen, shape = (
+            profile.startup,
+            shape_of(Checkpoint(launch.model).config, profile.machine.count),
+        )
+        if not shape or not seen.weights_bytes or not seen.context:
+            raise BadInput(
+                "tuneship can't size this architecture, so it can't run two at once. Gate on recorded evidence."
+            )
+        pool = ample_pool(
+            shape,
+            profile.workload,
+            streams_for(profile.workload, False),
+            profile.lengths,
+            seen.context,
+        )
+        pool = min(pool, launch.flags.get("kv-cache-memory-bytes") or seen.kv_bytes or pool)
+        needed += seen.weights_bytes + pool + working_bytes(shape, device) + SERVER_BYTES
+        shared.append(
+            replace(
+                launch, flags={**launch.flags, **sharing_flags(seen.weights_bytes, pool, device)}
+            )
+        )
+    if needed > (free := free_bytes(device)):
+        raise EnvironmentFailure(
+            f"The two servers need {needed / GIB:.0f} GiB together, and {free / GIB:.0f} are free. "
+            "Gate on recorded evidence."
+        )
+    return shared
+
+
+@contextmanager
+def running(
+    contenders: Sequence[Contender], engine: Sequence[str] | None, trust: bool
+) -> Iterator[list[Server]]:
+    machine, profiles = this_machine(), [profile for _, profile in contenders]
+    if (theirs := profiles[0].machine.device.name) != machine.device.name:
+        raise BadInput(f"The manifest is for the {theirs}, and this is the {machine.device.name}.")
+    launches = [launch_of(release, profile, trust) for release, profile in contenders]
+    found = find_engine(engine, machine)
+    with sole_use(), ExitStack() as stack:
+        if busy := other_users(machine.device):
+            progress.log.warning("%s, which adds noise.", busy)
+        if len(launches) > 1 and not machine.device.is_cpu:
+            launches = _side_by_side(launches, profiles, machine.device)
+        servers = [
+            stack.enter_context(Server(found, launch, server_log("gate"))) for launch in launches
+        ]
+        with progress.stage("start vLLM"):
+            for server in servers:
+                server.wait_ready(START_SECONDS)
+        yield servers
+
+
+def _whole(meter: Meter) -> Turns[Measurement]:
+    found = yield from meter.measure()
+    if found.objective == "goodput" and found.meets_slo:
+        return (yield from meter.confirm_goodput(found))
+    return found
+
+
+def in_turns(
+    contenders: Sequence[Contender], servers: Sequence[Server], tuning: Tuning
+) -> list[Measurement]:
+    """All get the first one's workload. Who goes first alternates, so a trend favours neither."""
+    profile = contenders[0][1]
+    sizes = [
+        Checkpoint(release.folder / own.weights).config.get("vocab_size", 1000)
+        for release, own in contenders
+    ]
+    requests = stand_ins(profile.lengths, min(sizes))
+    streams = streams_for(profile.workload, profile.machine.device.is_cpu)
+    meters = [
+        Meter(server.endpoint, requests, profile.workload, tuning, streams) for server in servers
+    ]
+    waiting, results = list(enumerate(map(_whole, meters))), {}
+    with progress.stage("measure"):
+        while waiting := [pair for pair in reversed(waiting) if pair[0] not in results]:
+            for at, turns in waiting:
+                try:
+                    next(turns)
+                except StopIteration as end:
+                    results[at] = end.value
+                except EnvironmentFailure as error:
+                    raise servers[at].explain(error) from None
+    return [results[at] for at in range(len(servers))]

@@ -1,0 +1,121 @@
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pipeline.errors import BadInput
+from pipeline.gate.judge import (
+    OBJECTIVES,
+    Check,
+    Gate,
+    against_baseline,
+    overall,
+    refuse_unknown_metrics,
+    within_limit,
+)
+from pipeline.gate.remeasure import in_turns, running
+from pipeline.hardware import this_machine
+from pipeline.manifest import Manifest, Profile
+from pipeline.recipe import Tuning
+from pipeline.registry import NotPublished, manifest_of, promote, release_of
+from pipeline.registry.operations import reference_in, refuse_bad_alias
+
+ROUNDS, PROBE_SECONDS = 8, 3.0
+# Prompts from fresh training data never have quite the same lengths.
+LENGTH_TOLERANCE = 0.1
+
+
+def _difference(ours: Profile, theirs: Profile) -> str | None:
+    def conditions(profile: Profile) -> dict[str, object]:
+        machine, workload = profile.machine, profile.workload
+        return {
+            "hardware": f"{machine.count} x {machine.device.name}",
+            "objective": workload.goal,
+            "SLO": workload.slo.model_dump(),
+            "streams": profile.measured.figures.streams,
+            "rate": workload.rate,
+            "shared prefix": workload.prefix_tokens,
+        }
+
+    for (name, own), other in zip(
+        conditions(ours).items(), conditions(theirs).values(), strict=True
+    ):
+        if own != other:
+            return f"{name}: {own} against {other}"
+    for name in ("input_tokens", "output_tokens"):
+        mine, other = getattr(ours.lengths, name), getattr(theirs.lengths, name)
+        if abs(mine - other) > LENGTH_TOLERANCE * other:
+            return f"{name}: {mine} against {other}"
+    return None
+
+
+def _counterpart(ours: Profile, baseline: Manifest) -> Profile:
+    if same := next((one for one in baseline.profiles if not _difference(ours, one)), None):
+        return same
+    nearest = baseline.profile(gpu=ours.machine.device.name)
+    raise BadInput(
+        f"The baseline can't be compared, as it differs in {_difference(ours, nearest)}."
+    )
+
+
+def gate(
+    manifest: str | Path,
+    *,
+    baseline: str | Path | None = None,
+    limits: Mapping[str, float] | None = None,
+    compare: Sequence[str] = (),
+    tolerance: float = 0.05,
+    measure: bool = False,
+    rounds: int = ROUNDS,
+    probe_s: float = PROBE_SECONDS,
+    profile: str | None = None,
+    promote_to: str | None = None,
+    engine: Sequence[str] | None = None,
+    trust: bool = False,
+) -> Gate:
+    """`compare` adds metrics to the objective's own. `promote_to` is an alias of the baseline's registry."""
+    limits = limits or {}
+    refuse_unknown_metrics(limits, drift=True)
+    refuse_unknown_metrics(compare, drift=False)
+    if not 0 <= tolerance < 1 or rounds < 2 or probe_s <= 0:
+        raise BadInput("tolerance is a share from 0 to 1, rounds at least 2, and probe_s above 0.")
+    if not limits and not baseline:
+        raise BadInput("Give a limit or a baseline: there is nothing to hold the manifest to.")
+    if promote_to:
+        refuse_bad_alias(promote_to)
+    version = reference_in(manifest, baseline) if promote_to else None
+    manifest = (
+        version if version and not Path(manifest).exists() else manifest
+    )  # an alias may move meanwhile
+    ours, theirs, notes = manifest_of(manifest), None, []
+    try:
+        theirs = manifest_of(baseline) if baseline else None
+    except NotPublished as absent:
+        notes.append(f"There is no baseline yet, so the limits decide. {absent}")
+    chosen = ours.profiles
+    if profile or measure:
+        chosen = [ours.profile(profile, this_machine().device.name)]
+    checks: list[Check] = []
+    for own in chosen:
+        other = _counterpart(own, theirs) if theirs else None
+        results = [one.measured for one in (own, other) if one]
+        if measure:
+            contenders = [(release_of(manifest), own)]
+            contenders += [(release_of(baseline), other)] if baseline and other else []
+            with running(contenders, engine, trust) as servers:
+                results = in_turns(contenders, servers, Tuning(rounds=rounds, probe_s=probe_s))
+        drift = ours.weights[own.weights].drift
+        found = [within_limit(metric, limit, results[0], drift) for metric, limit in limits.items()]
+        if other:
+            metrics = dict.fromkeys([OBJECTIVES[own.workload.goal], *compare])
+            found += [
+                against_baseline(metric, results[0], results[1], tolerance, measure)
+                for metric in metrics
+            ]
+        checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in found]
+    if not checks:
+        notes.append("No limit was given either, so nothing decides.")
+    outcome = overall(checks)
+    promoted = (
+        promote(version, promote_to) if version and promote_to and outcome == "pass" else None
+    )
+    evidence = "measured" if measure else "recorded"
+    return Gate(outcome=outcome, evidence=evidence, checks=checks, notes=notes, promoted=promoted)  # type: ignore[arg-type]

@@ -1,0 +1,60 @@
+"""report.json."""
+
+from typing import Literal
+
+from pipeline.drift.results import Verdict
+from pipeline.findings import Finding
+from pipeline.hardware import Machine
+from pipeline.merge import Verification
+from pipeline.plan import Candidate
+from pipeline.quantize import Artifact
+from pipeline.recipe import Quality, Workload
+from pipeline.record import Record
+from pipeline.registry import Published
+from pipeline.tune import Race
+
+
+class StepTime(Record):
+    name: str
+    start_s: float
+    seconds: float
+    cached: bool = False
+
+
+class CandidateReport(Record):
+    """How far one candidate came before the race."""
+
+    name: str
+    status: Literal["ready", "skipped", "failed", "rejected"]
+    cause: str = ""
+    plan: Candidate | None = None
+    artifact: Artifact | None = None
+    drift: Verdict | None = None
+    may_win: bool = True  # False: it races only as the baseline
+
+
+class RunReport(Record):
+    format_version: Literal[1] = 1
+    name: str
+    status: Literal["published", "measured", "prepared", "rejected", "failed"] = "failed"
+    exit_code: int = 4
+    why: str = "The run was interrupted."
+    winner: str | None = None
+    manifest: str | None = None
+    report: str
+    published: list[Published] = []
+    launch: str | None = None  # the winner's `vllm serve` command
+    next_command: str | None = None
+    target: str = ""
+    machine: Machine | None = None
+    engine: str | None = None
+    workload: Workload
+    quality: Quality
+    merge: Verification | None = None
+    candidates: list[CandidateReport] = []
+    race: Race | None = None
+    findings: list[Finding] = []
+    fixes: list[Finding] = []
+    diff: str = ""
+    steps: list[StepTime] = []
+    seconds: float = 0.0

@@ -1,0 +1,202 @@
+"""The race, its manifest, and publishing."""
+
+import re
+import shlex
+import shutil
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pipeline.bench.requests import build_requests
+from pipeline.checkpoint.rope import context_length
+from pipeline.drift.results import Verdict
+from pipeline.drift.served import Reference
+from pipeline.engine.find import Engine
+from pipeline.errors import EnvironmentFailure, Rejected
+from pipeline.manifest import (
+    Lineage,
+    Manifest,
+    Profile,
+    Release,
+    Weights,
+    open_release,
+    write_release,
+)
+from pipeline.manifest.render import command
+from pipeline.manifest.schema import AdapterLineage
+from pipeline.registry.address import for_target
+from pipeline.registry.operations import add_release
+from pipeline.stages.artifacts import Made, Workshop
+from pipeline.stages.run import Run
+from pipeline.store import library_versions
+from pipeline.tune import Course, Entry, Race, race
+
+RELEASE = "release"
+
+
+def survivors(run: Run, made: Sequence[Made]) -> list[Made]:
+    run.record(candidates=[one.report for one in made])
+    left = [one for one in made if one.model]
+    if not any(one.report.may_win for one in left):
+        causes = "".join(
+            f"\n{one.report.name}: {one.report.cause}" for one in made if one.report.may_win
+        )
+        raise Rejected(f"No candidate passed.{causes}")
+    return left
+
+
+def course_for(
+    shop: Workshop, engine: Engine, made: Sequence[Made], reference: Reference, fresh: bool
+) -> Course:
+    run, entries = shop.run, {}
+    for one in made:
+        assert one.model and one.report.plan
+        name, kl = one.report.name, one.report.drift.held_out.kl_mean if one.report.drift else 0.0
+        entries[name] = Entry(
+            name, one.model.folder, one.model.digest, one.report.plan, kl, one.report.may_win
+        )
+    context = run.recipe.context_length or context_length(shop.tuned.files.config, engine.release)
+    requests = build_requests(run.recipe.workload, shop.corpus.held_out, context)
+    nonce = uuid.uuid4().hex if fresh else ""
+    return Course(
+        run.recipe,
+        engine,
+        run.place.machine,
+        entries,
+        requests,
+        reference,
+        run.store,
+        run.logs,
+        nonce,
+    )
+
+
+def raced(run: Run, course: Course) -> Race:
+    clock, result = time.monotonic(), race(course)
+    for heat in result.heats:
+        run.took(
+            f"race: {heat.name}", clock, seconds := heat.seconds * (not heat.cached), heat.cached
+        )
+        clock += seconds
+    run.note(result.findings)
+    run.record(race=result)
+    if result.winner:
+        return result
+    if all(outcome.failure for outcome in result.outcomes):
+        raise EnvironmentFailure(f"vLLM served no candidate. {result.outcomes[0].failure}")
+    raise Rejected(result.why)
+
+
+def _without_text(verdict: Verdict | None) -> Verdict | None:
+    """The worst tokens quote the user's data, and a manifest travels."""
+    if verdict is None:
+        return None
+    parts = {"held_out": verdict.held_out, "general": verdict.general}
+    return verdict.model_copy(
+        update={key: part and part.model_copy(update={"worst": []}) for key, part in parts.items()}
+    )
+
+
+def _profile(course: Course, result: Race) -> Profile:
+    winner, workload = result.winner, course.recipe.workload
+    assert winner and winner.startup and winner.served and winner.measured
+    device = re.sub(r"[^a-z0-9]+", "-", course.machine.device.name.lower()).strip("-")
+    return Profile(
+        name=device + f"x{course.machine.count}" * (course.machine.count > 1) + f"-{workload.goal}",
+        weights=winner.trial.entry,
+        machine=course.machine,
+        vllm=course.engine.version,
+        vllm_tested=course.engine.tested,
+        flags=result.flags,
+        env=result.env,
+        startup=winner.startup,
+        workload=workload.model_copy(
+            update={"trace": workload.trace and Path(workload.trace).name}
+        ),
+        lengths=course.lengths,
+        served_drift=winner.served,
+        measured=winner.measured,
+        baseline=result.baseline,
+        measured_at=winner.measured_at,
+        why=result.why,
+    )
+
+
+def released(shop: Workshop, course: Course, result: Race, made: Sequence[Made]) -> Release:
+    profile, inputs, run = _profile(course, result), shop.inputs, shop.run
+    winner = next(one for one in made if one.report.name == profile.weights)
+    assert winner.model and result.winner
+    artifact = winner.report.artifact
+    weights = Weights(
+        scheme=artifact.scheme if artifact else profile.weights,
+        format=artifact.format if artifact else "safetensors",
+        group_size=artifact.group_size if artifact else None,
+        kept_layers=artifact.kept_layers if artifact else [],
+        files=winner.model.inspected.files,
+        drift=_without_text(winner.report.drift),
+    )
+    lineage = Lineage(
+        base=inputs.base,
+        adapters=[AdapterLineage(**dict(adapter)) for adapter in inputs.adapters],
+        data=inputs.data,
+        libraries=library_versions(),
+        merge_kl=run.report.merge.kl if run.report.merge else None,
+        fixes=run.report.fixes,
+    )
+    manifest = Manifest(
+        name=run.recipe.name,
+        lineage=lineage,
+        weights={profile.weights: weights},
+        profiles=[profile],
+    )
+    run.record(winner=result.winner.trial.label, why=result.why)
+    return keep_release(run, manifest, {profile.weights: winner.model.folder})
+
+
+def keep_release(run: Run, manifest: Manifest, sources: Mapping[str, Path]) -> Release:
+    shutil.rmtree(run.folder / RELEASE, ignore_errors=True)
+    release = write_release(manifest, sources, run.folder / RELEASE)
+    run.record(manifest=str(release.path))
+    return release
+
+
+def publish_to(run: Run, release: Release, target: str) -> None:
+    try:
+        with run.timed("publish"):
+            published = add_release(release, for_target(target, release.manifest.name))
+    except EnvironmentFailure as error:
+        again = shlex.join(["tuneship", "publish", str(release.path), target])
+        raise EnvironmentFailure(
+            f"{error}\n{run.report.winner} won, and is kept. Resume with: {again}"
+        ) from None
+    run.record(published=[*run.report.published, published])
+
+
+def conclude(run: Run, release: Release) -> None:
+    if local := next((one.manifest for one in run.report.published if one.manifest), None):
+        shutil.rmtree(release.folder)
+        release = open_release(local)
+    profile = release.manifest.profiles[0]
+    run.record(
+        status="published" if run.report.published else "measured",
+        exit_code=0,
+        manifest=str(release.path),
+        launch=command(release.manifest, profile, release.folder / profile.weights)
+        if run.report.race
+        else None,
+        next_command=shlex.join(["tuneship", "serve", str(release.path)]),
+    )
+
+
+def hand_over(run: Run, again: Sequence[str]) -> None:
+    """One card's figures are never published as another's."""
+    target, machine = run.recipe.target, run.place.machine
+    run.record(
+        status="prepared",
+        exit_code=0,
+        why=f"The target is {target.count} x {run.place.device.name}, and this machine has "
+        f"{machine.count} x {machine.device.name}. Copy the recipe, its inputs and {run.store.root} "
+        "there, and the same command goes on with the race.",
+        next_command=shlex.join(["tuneship", "run", *again]),
+    )

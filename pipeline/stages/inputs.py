@@ -1,0 +1,106 @@
+"""Everything that can be refused before time is spent."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.source import Origin, Source, fetch_model
+from pipeline.checks.context import longer_context
+from pipeline.data.reading import read_examples
+from pipeline.data.rows import Example
+from pipeline.data.trace import read_trace
+from pipeline.engine.find import Engine, find_engine
+from pipeline.files import digest_of
+from pipeline.findings import refuse_unknown_rules
+from pipeline.hardware import device_named
+from pipeline.merge.sources import AdapterOrigin, MergeInputs, fetch_adapter, fetch_inputs
+from pipeline.merge.step import refuse_unmergeable_base
+from pipeline.recipe import Prebuilt, Recipe
+from pipeline.registry import check_access
+from pipeline.registry.address import remote_parts
+from pipeline.report.rules import ALL_RULES
+from pipeline.stages.run import Run
+
+
+@dataclass(frozen=True)
+class Inputs:
+    merging: MergeInputs
+    base: Origin
+    adapters: list[AdapterOrigin]
+    examples: list[Example] | None
+    data: Origin | None
+    prebuilt: dict[str, Source]
+
+    @property
+    def base_files(self) -> Checkpoint:
+        return Checkpoint(self.merging.base.folder)
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).is_absolute() or "/" not in name or name.count("/") > 1
+
+
+def refuse_at_once(recipe: Recipe) -> None:
+    """What needs no network, and so no wait."""
+    refuse_unknown_rules(recipe.ignore, ALL_RULES)
+    for target in (recipe.target, *recipe.targets):
+        if target.gpu:
+            device_named(target.gpu)
+    for registry in recipe.publish or ():
+        remote_parts(registry)
+    for adapter in recipe.adapters:
+        if Path(adapter.path).is_absolute():
+            _ = fetch_adapter(adapter).weights_file
+    if Path(recipe.base).is_absolute():
+        _ = Checkpoint(fetch_model(recipe.base).folder).config
+    for name in filter(None, (recipe.data, recipe.calibration.general_data)):
+        if _is_local(name):
+            read_examples(name)
+    if recipe.workload.trace:
+        read_trace(recipe.workload.trace)
+
+
+def registries(run: Run) -> list[str]:
+    return [str(run.out / "registry")] if run.recipe.publish is None else list(run.recipe.publish)
+
+
+def check_registries(run: Run) -> None:
+    for target in registries(run):
+        check_access(target, run.recipe.name)
+
+
+def gather(run: Run) -> Inputs:
+    recipe = run.recipe
+    with run.timed("read the inputs"):
+        examples = read_examples(recipe.data) if recipe.data else None
+        merging = fetch_inputs(recipe.base, recipe.adapters, recipe.trust_remote_code)
+        refuse_unmergeable_base(merging)
+        if recipe.context_length:
+            longer_context(Checkpoint(merging.base.folder).config, recipe.context_length)
+        rows = "sha256:" + digest_of(sorted(map(repr, examples or ())))
+        return Inputs(
+            merging=merging,
+            base=merging.base_origin(),
+            adapters=[adapter.origin() for adapter in merging.adapters],
+            examples=examples,
+            data=Origin(
+                name=Path(recipe.data).name if _is_local(recipe.data) else recipe.data, digest=rows
+            )
+            if recipe.data
+            else None,
+            prebuilt={
+                one.name: fetch_model(one.path)
+                for one in recipe.candidates or ()
+                if isinstance(one, Prebuilt)
+            },
+        )
+
+
+def engine_for(run: Run) -> Engine | None:
+    """None where the race is for another machine."""
+    if not run.place.is_here:
+        return None
+    with run.timed("find vLLM"):
+        engine = find_engine(run.recipe.engine.command, run.place.machine)
+    run.record(engine=str(engine), machine=run.place.machine)
+    return engine

@@ -1,0 +1,56 @@
+"""Heavy steps run side by side as far as memory allows."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+
+from pipeline.hardware import GIB, Device, free_bytes
+
+PROCESS_BYTES = 3 * GIB  # Python, torch and CUDA, in main memory
+
+
+@dataclass(frozen=True)
+class Need:
+    """Bytes."""
+
+    gpu: int = 0
+    host: int = 0
+    disk: int = 0
+
+
+class Slots:
+    """One step alone always runs, and offloads what doesn't fit."""
+
+    def __init__(self, device: Device, max_bytes: int | None) -> None:
+        self.shares = not device.is_cpu and not max_bytes
+        self._gpu, self._host = free_bytes(device), psutil.virtual_memory().available
+        self._most = max(1, (os.cpu_count() or 2) // 2) if self.shares else 1
+        self._taken: list[Need] = []
+        self._changed = threading.Condition()
+
+    def _fits(self, need: Need) -> bool:
+        together = [*self._taken, need]
+        return not self._taken or (
+            len(together) <= self._most
+            and sum(one.gpu for one in together) <= self._gpu
+            and sum(one.host + PROCESS_BYTES for one in together) <= self._host
+        )
+
+    @contextmanager
+    def take(self, need: Need | None) -> Iterator[None]:
+        if need is None:
+            yield
+            return
+        with self._changed:
+            self._changed.wait_for(lambda: self._fits(need))
+            self._taken.append(need)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken.remove(need)
+                self._changed.notify_all()
