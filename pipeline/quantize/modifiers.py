@@ -18,6 +18,7 @@ from llmcompressor.modifiers.transform.smoothquant.dynamic_mappings import (
 from pipeline.checkpoint.layout import BLOCK, ROUTER, TOWER, Layout
 from pipeline.checkpoint.loading import Model
 from pipeline.quantize.job import Job
+from pipeline.quantize.wiring import awq_pairs, smoothquant_pairs
 
 LEFT_ALONE = [r"re:(.*\.)?(lm_head|embed_out)$", f"re:{ROUTER.pattern}", f"re:{TOWER.pattern}"]
 KV_SCALES = {
@@ -49,13 +50,6 @@ def _group(layout: Layout) -> dict[str, Any]:
     }
 
 
-def _outside_towers(names: Any) -> Any:
-    """A vision tower's layers have the language model's names, which confuses the mappings."""
-    if isinstance(names, str):
-        return names.replace("re:", f"re:(?!{TOWER.pattern})", 1)
-    return [_outside_towers(name) for name in names]
-
-
 def modifiers(model: Model, job: Job, damping: float, offloaded: bool) -> list[Any]:
     settings = {
         "config_groups": {"group_0": _group(job.layout)},
@@ -66,15 +60,7 @@ def modifiers(model: Model, job: Job, damping: float, offloaded: bool) -> list[A
         return [QuantizationModifier(**settings)]
     if job.scheme == "awq":
         cache = {"offload_device": torch.device("cpu")} if offloaded else {}
-        mappings = [
-            replace(
-                one,
-                smooth_layer=_outside_towers(one.smooth_layer),
-                balance_layers=_outside_towers(one.balance_layers),
-            )
-            for one in awq_mappings(model)
-        ]
-        return [AWQModifier(mappings=mappings, **cache), QuantizationModifier(**settings)]
+        return [AWQModifier(mappings=awq_pairs(model), **cache), QuantizationModifier(**settings)]
     # Its batches are sized by the card's free memory, whatever this process may use of it.
     batched = None if offloaded else 2 if job.fast else "auto"
     gptq = GPTQModifier(
@@ -82,5 +68,4 @@ def modifiers(model: Model, job: Job, damping: float, offloaded: bool) -> list[A
     )
     if job.scheme != "int8":
         return [gptq]
-    pairs = _outside_towers(smoothing_mappings(model))
-    return [SmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=pairs), gptq]
+    return [SmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=smoothquant_pairs(model)), gptq]
