@@ -127,10 +127,14 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
     )
 
 
-def _document(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Any:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise BadInput(f"{path} is larger than 1 MiB, so it is no recipe.")
-    document = _parse(read_text(path), str(path))
+        raise BadInput(f"{path} is larger than 1 MiB, the limit for a file of settings.")
+    return _parse(read_text(path), str(path))
+
+
+def _document(path: Path) -> dict[str, Any]:
+    document = read_yaml(path)
     if not isinstance(document, dict):
         raise BadInput(f"{path} must hold keys such as name and base. `tuneship init` writes one.")
     return document

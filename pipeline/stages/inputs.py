@@ -10,6 +10,7 @@ from pipeline.data.reading import read_examples
 from pipeline.data.rows import Example
 from pipeline.data.trace import read_trace
 from pipeline.engine.find import Engine, find_engine
+from pipeline.engine.flag_table import refuse_invalid_flags
 from pipeline.files import digest_of
 from pipeline.findings import refuse_unknown_rules
 from pipeline.hardware import device_named
@@ -102,5 +103,6 @@ def engine_for(run: Run) -> Engine | None:
         return None
     with run.timed("find vLLM"):
         engine = find_engine(run.recipe.engine.command, run.place.machine)
+    refuse_invalid_flags(run.recipe.engine.flags, engine.version)
     run.record(engine=str(engine), machine=run.place.machine)
     return engine

@@ -1,0 +1,50 @@
+"""The flags, held against the model's config.json."""
+
+from collections.abc import Iterator
+
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.layout import Layout
+from pipeline.checkpoint.rope import context_length
+from pipeline.explain import rules
+from pipeline.explain.launch import Launch
+from pipeline.findings import Finding
+
+ALIASES = {
+    "awq": ("awq", "awq_marlin", "auto_awq", "marlin"),
+    "gptq": ("gptq", "gptq_marlin", "auto_gptq", "marlin"),
+    "fp8": ("fp8",),
+    "compressed-tensors": ("compressed-tensors",),
+}
+STORED_ONLY = {*ALIASES["awq"], *ALIASES["gptq"], "compressed-tensors"}
+
+
+def judge_quantization(launch: Launch, layout: Layout | None) -> Iterator[Finding]:
+    flag = f"--quantization {(asked := launch.text('quantization').lower())}"
+    if layout and asked in ALIASES[layout.container]:
+        yield rules.NO_EFFECT.found(
+            f"{flag} forces nothing: it is an alias, and vLLM picks the kernel itself.",
+            flag="--quantization",
+        )
+    elif layout and asked and asked != "moe_wna16":
+        yield rules.QUANTIZATION.found(f"The checkpoint is {layout.container}, against {flag}.")
+    elif asked in STORED_ONLY:
+        yield rules.QUANTIZATION.found(f"The checkpoint is not quantized, against {flag}.")
+    if layout and layout.weight_only_int and layout.group_size == 32:
+        yield rules.MEASURE_IT.found(
+            "Group size 32 may drift less than 128. It is not faster: there are more scales to "
+            "read, and Machete doesn't take it."
+        )
+
+
+def judge_context(launch: Launch, config: Config, request: int) -> Iterator[Finding]:
+    if not (asked := int(launch.number("max-model-len") or 0)):
+        return
+    own = context_length(config, launch.vllm)
+    overridden = "hf-overrides" in launch.flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in launch.env
+    if own and asked > own and not overridden:
+        message = f"--max-model-len is {asked:,}, and the model allows {own:,}."
+        yield rules.CONTEXT_WRONG.found(message, asked=asked, allowed=own)
+    elif own and asked < own:
+        refused = f" A request of {request:,} tokens is refused." * (asked < request)
+        message = f"--max-model-len {asked:,} frees no memory and adds no speed.{refused}"
+        yield rules.CONTEXT_NO_GAIN.found(message, asked=asked, allowed=own)
