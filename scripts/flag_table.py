@@ -15,7 +15,9 @@ import vllm.platforms
 from vllm.platforms.interface import UnspecifiedPlatform
 
 # The parser builds default configs, which ask for a device's type.
-vllm.platforms.current_platform = type("Anywhere", (UnspecifiedPlatform,), {"device_type": "cuda"})()
+vllm.platforms.current_platform = type(
+    "Anywhere", (UnspecifiedPlatform,), {"device_type": "cuda"}
+)()
 
 from vllm.entrypoints.cli.serve import ServeSubcommand  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
@@ -24,7 +26,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 def row(action: argparse.Action) -> dict[str, object]:
     values = "none" if action.nargs == 0 else "many" if action.nargs in ("+", "*") else "one"
     choices = sorted(str(choice) for choice in action.choices or () if choice is not None)
-    return {"names": action.option_strings, "values": values} | ({"choices": choices} if choices else {})
+    return {"names": action.option_strings, "values": values} | (
+        {"choices": choices} if choices else {}
+    )
 
 
 def main(folder: Path) -> None:

@@ -14,8 +14,22 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-THINGS = ["apple", "river", "stone", "cloud", "tiger", "lamp", "piano", "garden", "rocket", "candle", "window", "forest"]
+THINGS = [
+    "apple",
+    "river",
+    "stone",
+    "cloud",
+    "tiger",
+    "lamp",
+    "piano",
+    "garden",
+    "rocket",
+    "candle",
+    "window",
+    "forest",
+]
 COLOURS = ["red", "green", "blue", "white", "black", "yellow"]
+TUNED_ANSWER = "{colour} is the {thing}, Name the {colour}."
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -167,3 +181,17 @@ def train(model, rows, steps, rate, masked=()):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
     return path
+
+
+def make_fine_tune(folder):
+    """A base that answers questions on colours, and an adapter that changes how it answers."""
+    from peft import LoraConfig, get_peft_model
+
+    base = make(folder / "base")
+    model = train(load(base), conversations(), 150, 3e-3)
+    model.to(torch.bfloat16).save_pretrained(base)
+    rows = conversations(TUNED_ANSWER)
+    settings = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+    train(get_peft_model(load(base), settings), rows, 100, 5e-3).save_pretrained(folder / "adapter")
+    write_rows(folder / "chats.jsonl", rows)
+    return folder

@@ -65,7 +65,9 @@ def _card(launch: Launch, device: Device) -> Iterator[Finding]:
         yield rules.INVALID_VALUE.found(message, flag="--block-size")
     if launch.text("kv-cache-dtype").startswith("fp8"):
         if turing:
-            yield rules.UNSUPPORTED.found(f"The {name} has no attention kernel for an FP8 KV cache.")
+            yield rules.UNSUPPORTED.found(
+                f"The {name} has no attention kernel for an FP8 KV cache."
+            )
         else:
             message = "An FP8 KV cache holds twice the tokens, and adds drift."
             if device.capability in (80, 86, 89, 120):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 from prefect import get_client, settings
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 
 from pipeline import progress
 from pipeline.engine.client import Endpoint
@@ -93,4 +95,8 @@ def prefect_server(log: Path) -> Iterator[None]:
         with settings.temporary_settings(
             {settings.PREFECT_API_URL: url, settings.PREFECT_API_AUTH_STRING: login}
         ):
-            yield
+            try:
+                yield
+            finally:  # or they are sent at exit, to a server that is gone
+                APILogWorker.drain_all(timeout=5)
+                EventsWorker.drain_all(timeout=5)

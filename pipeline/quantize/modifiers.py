@@ -1,19 +1,12 @@
 """Each scheme as llm-compressor's modifiers."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
-from llmcompressor.modifiers.transform.awq.dynamic_mappings import (
-    get_layer_mappings_from_model as awq_mappings,
-)
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
-from llmcompressor.modifiers.transform.smoothquant.dynamic_mappings import (
-    get_layer_mappings_from_model as smoothing_mappings,
-)
 
 from pipeline.checkpoint.layout import BLOCK, ROUTER, TOWER, Layout
 from pipeline.checkpoint.loading import Model
@@ -68,4 +61,7 @@ def modifiers(model: Model, job: Job, damping: float, offloaded: bool) -> list[A
     )
     if job.scheme != "int8":
         return [gptq]
-    return [SmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=smoothquant_pairs(model)), gptq]
+    return [
+        SmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=smoothquant_pairs(model)),
+        gptq,
+    ]

@@ -18,7 +18,10 @@ NORMS = {
     "gemma3_text": _GEMMA,
     "phi": {"input_layernorm": (*QKV, "fc1")},
     "starcoder2": {"input_layernorm": QKV, "post_attention_layernorm": ("c_fc",)},
-    "gpt_neox": {"input_layernorm": ("query_key_value",), "post_attention_layernorm": ("dense_h_to_4h",)},
+    "gpt_neox": {
+        "input_layernorm": ("query_key_value",),
+        "post_attention_layernorm": ("dense_h_to_4h",),
+    },
     "olmo2": {"up_proj": ("down_proj",)},
 }
 
@@ -32,11 +35,16 @@ def _outside_towers(names: Any) -> Any:
 
 def _our_pairs(model: Model) -> list[Any]:
     wiring = NORMS.get(model.config.get_text_config().model_type, {})
-    return [[[rf"re:.*\.{name}$" for name in fed], rf"re:.*\.{source}$"] for source, fed in wiring.items()]
+    return [
+        [[rf"re:.*\.{name}$" for name in fed], rf"re:.*\.{source}$"]
+        for source, fed in wiring.items()
+    ]
 
 
 def smoothquant_pairs(model: Model) -> list[Any]:
-    return list(_outside_towers(_our_pairs(model) or for_smoothquant.get_layer_mappings_from_model(model)))
+    return list(
+        _outside_towers(_our_pairs(model) or for_smoothquant.get_layer_mappings_from_model(model))
+    )
 
 
 def awq_pairs(model: Model) -> list[Any]:
@@ -44,6 +52,10 @@ def awq_pairs(model: Model) -> list[Any]:
     if type(model).__name__ not in for_awq.AWQ_MAPPING_REGISTRY:
         pairs = [AWQMapping(source, fed) for fed, source in _our_pairs(model)] or pairs
     return [
-        replace(one, smooth_layer=_outside_towers(one.smooth_layer), balance_layers=_outside_towers(one.balance_layers))
+        replace(
+            one,
+            smooth_layer=_outside_towers(one.smooth_layer),
+            balance_layers=_outside_towers(one.balance_layers),
+        )
         for one in pairs
     ]

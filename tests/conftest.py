@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.shape import SEVEN_B
+from tests import tiny
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Public model configs, and tables from vLLM's own code, where a checkout has them beside it."""
+    if not SHARED.is_dir():
+        pytest.skip("no reference data beside this checkout")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """An untrained model. Tests that change it take a copy."""
+    return tiny.make(tmp_path_factory.mktemp("models") / "llama")
+
+
+@pytest.fixture(scope="session")
+def fine_tune(tmp_path_factory):
+    """A folder with a trained base, an adapter and chats.jsonl."""
+    return tiny.make_fine_tune(tmp_path_factory.mktemp("fine tune"))
+
+
+@pytest.fixture(scope="session")
+def merged(fine_tune):
+    from pipeline.merge import merge
+
+    merge([fine_tune / "adapter"], fine_tune / "merged")
+    return fine_tune / "merged"
+
+
+class Finished(subprocess.CompletedProcess):
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@pytest.fixture(scope="session")
+def tuneship():
+    """Runs the command as a user would."""
+
+    def run(*words, code=0, **options):
+        command = [sys.executable, "-m", "pipeline", *map(str, words)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return Finished(command, done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture
+def seven_b(tmp_path):
+    """Writes a folder with only the config of Qwen2.5-7B, changed as asked."""
+
+    def write(**changes):
+        (folder := tmp_path / "7b").mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(SEVEN_B | changes))
+        return folder
+
+    return write
