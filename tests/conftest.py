@@ -13,7 +13,7 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 @pytest.fixture(scope="session")
 def reference_data():
-    """Public model configs, and tables from vLLM's own code, where a checkout has them beside it."""
+    """Public model configs and tables from vLLM's own code. They are not in the repository."""
     if not SHARED.is_dir():
         pytest.skip("no reference data beside this checkout")
     return SHARED

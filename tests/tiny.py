@@ -195,3 +195,14 @@ def make_fine_tune(folder):
     train(get_peft_model(load(base), settings), rows, 100, 5e-3).save_pretrained(folder / "adapter")
     write_rows(folder / "chats.jsonl", rows)
     return folder
+
+
+def corrupt(folder, suffix):
+    """Negates the tensors whose names end so. The files stay valid, and the model is ruined."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    changed = {name: -t if name.endswith(suffix) else t.clone() for name, t in tensors.items()}
+    (folder / "model.safetensors").unlink()
+    save_file(changed, folder / "model.safetensors")
+    return folder

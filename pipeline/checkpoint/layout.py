@@ -81,8 +81,10 @@ def _compressed_tensors(settings: dict[str, Any]) -> Layout:
     for group in settings["config_groups"].values():
         weights, inputs = group["weights"], group.get("input_activations")
         size = weights.get("group_size") or (weights.get("block_structure") or [PER_CHANNEL])[-1]
-        strategy = weights.get("strategy") or ("group" if size > 0 else "channel")
-        activations = inputs and (inputs.get("strategy") if inputs.get("dynamic") else "static")
+        strategy: Any = weights.get("strategy") or ("group" if size > 0 else "channel")
+        activations: Any = inputs and (
+            inputs.get("strategy") if inputs.get("dynamic") else "static"
+        )
         layouts.add(
             Layout(
                 number=weights.get("type", "int"),

@@ -30,6 +30,7 @@ def device_for(compute: Compute) -> torch.device:
     """Choose the device, and hold this process to its share of it."""
     if not compute.gpu or not torch.cuda.is_available():
         return torch.device("cpu")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every sequence length
     if compute.max_bytes:
         total = torch.cuda.get_device_properties(0).total_memory
         context = 2**29  # what CUDA holds outside torch's allocator

@@ -20,7 +20,8 @@ def pack(values: Tensor, bits: int, awq: bool = False) -> Tensor:
         slots = slots[..., AWQ_ORDER]
     if bits == 4:
         slots = slots[..., 0::2] | (slots[..., 1::2] << 4)
-    return slots.contiguous().view(torch.int32).squeeze(-1)
+    words: Tensor = slots.contiguous().view(torch.int32).squeeze(-1)
+    return words
 
 
 def unpack(words: Tensor, bits: int, awq: bool = False) -> Tensor:

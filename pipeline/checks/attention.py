@@ -56,7 +56,8 @@ def scale_changed(model: Subject) -> Problems:
             capped and "attn_logit_softcapping" in config.text
         ):
             yield Problem(
-                f"The scale is {ours:.4g}, and the base's is {theirs:.4g} ({found or 'another head size'}).",
+                f"The scale is {ours:.4g}, and the base's is {theirs:.4g} "
+                f"({found or 'another head size'}).",
                 {"scale": ours, "base": theirs},
                 restoring(base, keys) if keys else None,
                 "warning" if abs(ours / theirs - 1) <= SLIGHT else None,
@@ -112,7 +113,10 @@ def head_dim_mismatch(model: Subject) -> Problems:
             configuring({"head_dim": int(size)}) if certain else None,
         )
     elif keys and not keys_fit:
-        message = f"{config.kv_heads} KV heads of {size:g} need {config.kv_heads * size:g} rows in k_proj, which has {keys[0]}."
+        message = (
+            f"{config.kv_heads} KV heads of {size:g} need {config.kv_heads * size:g} rows in "
+            f"k_proj, which has {keys[0]}."
+        )
         yield Problem(message, {"kv_heads": config.kv_heads, "rows": keys[0]})
 
 

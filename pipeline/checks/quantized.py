@@ -61,7 +61,10 @@ def quantization_mismatch(model: Subject) -> Problems:
                 shape[1] // layout.group_size,
                 -(-shape[1] // layout.group_size),
             ):
-                message = f"{module} has {groups} groups over {shape[1]} inputs, and the config's group size is {layout.group_size}."
+                message = (
+                    f"{module} has {groups} groups over {shape[1]} inputs, and the config's group "
+                    f"size is {layout.group_size}."
+                )
                 yield Problem(message, {"groups": groups, "group_size": layout.group_size})
                 return
 
@@ -98,7 +101,10 @@ def quantization_unsupported(model: Subject) -> Problems:
 def act_order(model: Subject) -> Problems:
     if model.layout and model.layout.act_order:
         refused = Version(model.vllm) >= ACT_ORDER_REMOVED
-        message = f"Its groups are in activation order, which vLLM {model.vllm if refused else ACT_ORDER_REMOVED} refuses."
+        message = (
+            "Its groups are in activation order, which vLLM "
+            f"{model.vllm if refused else ACT_ORDER_REMOVED} refuses."
+        )
         yield Problem(message, {"desc_act": True}, None, None if refused else "warning")
 
 
@@ -142,7 +148,8 @@ def fused_mixed(model: Subject) -> Problems:
 @rule(
     "fused-scales",
     "warning",
-    "With one FP8 scale a tensor, vLLM rounds the members of a fused matrix again, to their largest.",
+    "With one FP8 scale a tensor, vLLM rounds the members of a fused matrix again, to their "
+    "largest.",
     "Use per-channel scales, or one scale for the whole set.",
 )
 def fused_scales(model: Subject) -> Problems:

@@ -85,7 +85,8 @@ def rope_conflict(model: Subject) -> Problems:
 @rule(
     "rope-invalid",
     "error",
-    "Each kind of scaling needs its own keys. It is a warning for a kind that tuneship doesn't know.",
+    "Each kind of scaling needs its own keys. It is a warning for a kind that tuneship doesn't "
+    "know.",
     "Restore the base's rope settings, or complete them.",
 )
 def rope_invalid(model: Subject) -> Problems:

@@ -94,7 +94,7 @@ def _snapshot(folder: Path) -> dict[str, list[str]]:
 
 
 def fix_folder(folder: Path, options: Options) -> Checked:
-    """Repair a folder that is ours to change. Each repair is judged on the files as they then are."""
+    """Repair a folder that is ours to change. The rules look again after each repair."""
     base = _subject(options.base, options) if options.base else None
     before, fixed = _snapshot(folder), list[Finding]()
     model = _subject(folder, options, base)

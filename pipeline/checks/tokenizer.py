@@ -153,7 +153,8 @@ def _untrained(matrix: Slot, ids: list[int], added: list[int]) -> list[int]:
     "warning",
     "A base model's chat tokens were never trained, and LoRA on the inner layers doesn't reach "
     "their rows. The model then can't tell them apart, or can't write its end of turn.",
-    "Train again with trainable_token_indices or modules_to_save, or start from the instruct model.",
+    "Train again with trainable_token_indices or modules_to_save, or start from the instruct "
+    "model.",
 )
 def untrained_special_token(model: Subject) -> Problems:
     if model.tokenizer is None or not model.template_tokens:
@@ -167,7 +168,10 @@ def untrained_special_token(model: Subject) -> Problems:
         if matrix and matrix.dtype in FLOATS and len(matrix.shape) == 2:
             inside = sorted({id for id in ids if id < matrix.shape[0]})
             if found := _untrained(matrix, inside, added):
-                message = f"The {side} rows of {some(map(model.named, found))} are near zero or copies of others."
+                message = (
+                    f"The {side} rows of {some(map(model.named, found))} are near zero or copies "
+                    "of others."
+                )
                 yield Problem(message, {"ids": found, "side": side})
 
 

@@ -11,7 +11,10 @@ from pipeline.cli.frame import command
 app = typer.Typer(
     name="tuneship",
     help="From a LoRA fine-tune to a published, benchmarked vLLM deployment.",
-    epilog="Exit codes: 0 success, 1 a check or gate said no, 2 bad input, 3 inconclusive, 4 the environment failed.",
+    epilog=(
+        "Exit codes: 0 success, 1 a check or gate said no, 2 bad input, 3 inconclusive, 4 the "
+        "environment failed."
+    ),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

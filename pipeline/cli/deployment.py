@@ -86,7 +86,8 @@ def _show_benchmark(result: "Benchmark") -> None:
         f"{measured.objective}: {measured}" + ", outside the SLO" * (not measured.meets_slo), "bold"
     )
     tables.say(
-        f"{figures.requests} requests at {load}, {result.lengths.input_tokens} tokens in and {result.lengths.output_tokens} out: {number(figures.tokens_per_s.value)} tokens/s\n"
+        f"{figures.requests} requests at {load}, {result.lengths.input_tokens} tokens in and "
+        f"{result.lengths.output_tokens} out: {number(figures.tokens_per_s.value)} tokens/s\n"
     )
     rows = []
     for name, seen in (
@@ -105,11 +106,13 @@ def _show_benchmark(result: "Benchmark") -> None:
             rows.append(row)
     tables.table(rows)
     tables.say(
-        f"\nThe first request, left out above, had a TTFT of {number(measured.first_request_ms or 0)} ms."
+        "\nThe first request, left out above, had a TTFT of "
+        f"{number(measured.first_request_ms or 0)} ms."
     )
     if side := figures.server:
         tables.say(
-            f"In the server: queue {number(side.queue_ms)}, prefill {number(side.prefill_ms)} and decode {number(side.decode_ms)} ms; "
+            f"In the server: queue {number(side.queue_ms)}, prefill {number(side.prefill_ms)} and "
+            f"decode {number(side.decode_ms)} ms; "
             f"{side.preemptions} preemptions"
             + (f"; KV cache {side.kv_use:.0%} full." if side.kv_use is not None else ".")
         )

@@ -54,7 +54,8 @@ def merge(
     def show() -> None:
         tables.findings(result.findings)
         tables.say(
-            f"Wrote {out}: {result.tensors_changed} tensors changed, with rounding errors of {result.update_lost:.1%} of the update."
+            f"Wrote {out}: {result.tensors_changed} tensors changed, with rounding errors of "
+            f"{result.update_lost:.1%} of the update."
         )
 
     return Reply(result, show)
@@ -155,14 +156,16 @@ def plan(
 
     def show() -> None:
         tables.say(
-            f"{tp} x {result.gpu}, vLLM {result.vllm}, {input_tokens} tokens in and {output_tokens} out\n",
+            f"{tp} x {result.gpu}, vLLM {result.vllm}, {input_tokens} tokens in and "
+            f"{output_tokens} out\n",
             "bold",
         )
         tables.table([*map(row, result.candidates)])
         tables.say()
         for reason in dict.fromkeys(one.reason for one in result.candidates):
             tables.say(
-                f"{', '.join(one.scheme for one in result.candidates if one.reason == reason)}: {reason}"
+                f"{', '.join(one.scheme for one in result.candidates if one.reason == reason)}: "
+                f"{reason}"
             )
         tables.say(" ".join(result.notes), "dim")
 
@@ -218,7 +221,8 @@ def quantize(
         tables.findings(made.findings)
         grouped = f", group size {made.group_size}" * ((made.group_size or 0) > 0)
         tables.say(
-            f"Wrote {out}: {made.scheme} as {made.format}{grouped}, from {made.calibration_tokens:,} calibration tokens."
+            f"Wrote {out}: {made.scheme} as {made.format}{grouped}, from "
+            f"{made.calibration_tokens:,} calibration tokens."
         )
 
     return Reply(made, show)

@@ -91,7 +91,7 @@ def build_corpus(
         kept = {"tokens": row.tokens[:longest], "prompt_length": asked or row.prompt_length}
         return row.model_copy(update=kept)
 
-    general_rest, general_held = [], []
+    general_rest, general_held = list[Example](), list[Example]()
     if general:
         general_rest, general_held = split(general, _general_held_out(quality), calibration.seed)
     rest, held = general_rest, general_held

@@ -27,7 +27,7 @@ class Flag:
 
 
 def _read(path: Path) -> dict[str, Flag]:
-    table = {}
+    table: dict[str, Flag] = {}
     for row in json.loads(path.read_text(encoding="utf-8")):
         name = next(one for one in row["names"] if one.startswith("--")).removeprefix("--")
         flag = Flag(name, row["values"], tuple(row.get("choices", ())))

@@ -21,7 +21,9 @@ _ECHOES = (
     "EngineDeadError",
 )
 _HINTS = {
-    "less than desired GPU memory utilization": "Something else is using the GPU. Stop it, or set target.max_memory_gib.",
+    "less than desired GPU memory utilization": (
+        "Something else is using the GPU. Stop it, or set target.max_memory_gib."
+    ),
     "No available memory for the cache blocks": "The weights leave no room for a KV cache.",
     "To serve at least one request": "Lower context_length.",
     "unrecognized arguments": "This vLLM has no such flag: check engine.flags.",

@@ -76,7 +76,8 @@ def _memory(it: Deployment, shape: Shape) -> Iterator[Finding]:
     yield rules.MEMORY.found(
         f"{'From the log' if it.seen.kv_tokens else 'Predicted'}: of each GPU's "
         f"{total / GIB:.1f} GiB, weights take {weights / GIB:.1f} GiB and the preallocated KV "
-        f"cache {cache / GIB:.1f} GiB, which is {tokens:,} tokens or {tokens // request:,} requests "
+        f"cache {cache / GIB:.1f} GiB, which is {tokens:,} tokens or {tokens // request:,} "
+        "requests "
         f"of {request:,}. The rest is working memory, or outside vLLM's share.",
         **values,
     )

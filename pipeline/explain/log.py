@@ -50,7 +50,8 @@ def judge_log(log: str, seen: Startup, ceiling: float | None) -> Iterator[Findin
     speeds = [float(speed) for speed in _ONE_STREAM.findall(log)]
     if ceiling and len(speeds) >= 2 and 0 < max(speeds) < ceiling / 4:
         yield rules.FAR_BELOW.found(
-            f"One stream ran at {max(speeds):g} tokens/s at best, and the ceiling is {ceiling:.0f}.",
+            f"One stream ran at {max(speeds):g} tokens/s at best, and the ceiling is "
+            f"{ceiling:.0f}.",
             measured=max(speeds),
             ceiling=ceiling,
         )

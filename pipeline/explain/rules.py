@@ -77,7 +77,8 @@ CONTEXT_WRONG = Rule(
     "context-out-of-range",
     "error",
     "vLLM stops at a length past the model's own, and refuses requests past max-model-len.",
-    "Change --max-model-len. For a longer context than the model's, set context_length in a recipe.",
+    "Change --max-model-len. For a longer context than the model's, set context_length in a "
+    "recipe.",
 )
 QUANTIZATION = Rule(
     "quantization-flag",
@@ -107,14 +108,16 @@ NO_FIT = Rule(
 KV_SHORT = Rule(
     "kv-cache-short",
     "warning",
-    "When KV blocks run out, requests wait, or are preempted and computed again. Clients see a hang.",
+    "When KV blocks run out, requests wait, or are preempted and computed again. Clients see a "
+    "hang.",
     "Serve smaller weights, give vLLM more of the GPU, cap max_tokens, or add a replica.",
 )
 IDLE_GPU = Rule(
     "idle-gpu",
     "warning",
     "vLLM uses one GPU unless it is told otherwise.",
-    "Add --data-parallel-size for replicas, or --tensor-parallel-size if the model doesn't fit one.",
+    "Add --data-parallel-size for replicas, or --tensor-parallel-size if the model doesn't fit "
+    "one.",
 )
 REPLICAS = Rule(
     "try-replicas",

@@ -9,7 +9,9 @@ from pipeline.hardware import Device
 
 DEFAULT_ON = ("enable-chunked-prefill", "enable-prefix-caching", "async-scheduling")
 TRADES = {
-    "max-num-batched-tokens": "A larger budget speeds up prefill, and stalls running streams longer.",
+    "max-num-batched-tokens": (
+        "A larger budget speeds up prefill, and stalls running streams longer."
+    ),
     "max-num-seqs": "It reserves no memory. Past it, requests queue.",
     "block-size": "Paged KV memory doesn't fragment at any size.",
     "speculative-config": "Speculation helps at low load, and costs throughput at high load.",

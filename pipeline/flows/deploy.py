@@ -33,7 +33,8 @@ def _register(name: str, pool: str, **settings: Any) -> str:
         return str(deployment.apply())
     except (DeploymentApplyError, ObjectNotFound) as error:
         raise BadInput(
-            f"Prefect refused {name}: {error} Create the pool with `prefect work-pool create {pool} --type process`."
+            f"Prefect refused {name}: {error} Create the pool with `prefect work-pool create "
+            f"{pool} --type process`."
         ) from None
 
 

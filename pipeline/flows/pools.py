@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
@@ -35,7 +36,7 @@ def _on_pool(run: Run, at: int, fresh: bool) -> RunReport:
     parameters = {"recipe": own, "out": str(run.out), "fresh": fresh, "run_name": name}
     try:
         with run.timed(f"pool {target.pool}"):
-            ended = run_deployment(
+            ended: Any = run_deployment(
                 f"{FLOW}/{pool_deployment(recipe, target.pool)}",
                 parameters=parameters,
                 poll_interval=1,
@@ -46,8 +47,9 @@ def _on_pool(run: Run, at: int, fresh: bool) -> RunReport:
         ) from None
     if not (record := run.folder.with_name(name) / "report.json").exists():
         raise EnvironmentFailure(
-            f"The run on {target.pool} left nothing in {run.out}, which its worker must share. It ended as {ended.state}."
-        )  # type: ignore[union-attr]
+            f"The run on {target.pool} left nothing in {run.out}, which its worker must share. It "
+            f"ended as {ended.state}."
+        )
     return RunReport.model_validate_json(record.read_bytes())
 
 

@@ -41,7 +41,7 @@ def _carry_out(run: Run, fresh: bool, again: Sequence[str]) -> None:
         finish.conclude(run, release)
 
 
-@flow(name=FLOW, task_runner=ThreadPoolTaskRunner(THREADS), persist_result=False)  # type: ignore[arg-type]
+@flow(name=FLOW, task_runner=ThreadPoolTaskRunner(THREADS), persist_result=False)
 def ship(
     recipe: str | dict[str, Any],
     out: str = "artifacts",

@@ -26,7 +26,7 @@ def _environment_failed(_task: object, _run: object, state: Any) -> bool:
 
 
 def as_task(name: str, work: Callable[[], T], retried: bool = False) -> Task[[], T]:
-    """The store does the caching. Work takes no parameters, so Prefect sees none of the user's text."""
+    """The store does the caching. With no parameters, Prefect sees none of the user's text."""
 
     def stage() -> T:
         return work()

@@ -50,7 +50,8 @@ def refuse_unknown_metrics(names: Iterable[str], drift: bool) -> None:
     for name in names:
         if not SPEED.fullmatch(name) and not (drift and name in DRIFT):
             raise BadInput(
-                f"There is no metric {name!r} here. Use ttft, tpot or e2e with .mean, .p50, .p95 or "
+                f"There is no metric {name!r} here. Use ttft, tpot or e2e with .mean, .p50, .p95 "
+                "or "
                 f".p99 (in ms), throughput or goodput{', kl or top1' * drift}."
             )
 
@@ -141,7 +142,8 @@ def against_baseline(
         return Check(name=name, outcome=_side(found, (1 - tolerance) * known, True), detail=detail)
     if ours.figures.rate != theirs.figures.rate:
         raise BadInput(
-            f"Each was measured at its own goodput, so their {metric} can't be compared. Give it a --limit."
+            f"Each was measured at its own goodput, so their {metric} can't be compared. Give it "
+            "a --limit."
         )
     if not (a := _rounds(ours, metric)) or not (b := _rounds(theirs, metric)):
         return _too_few(name, metric, theirs if a else ours)

@@ -33,7 +33,8 @@ def _side_by_side(launches: list[Launch], profiles: list[Profile], device: Devic
         )
         if not shape or not seen.weights_bytes or not seen.context:
             raise BadInput(
-                "tuneship can't size this architecture, so it can't run two at once. Gate on recorded evidence."
+                "tuneship can't size this architecture, so it can't run two at once. Gate on "
+                "recorded evidence."
             )
         pool = ample_pool(
             shape,

@@ -71,7 +71,7 @@ def gate(
     engine: Sequence[str] | None = None,
     trust: bool = False,
 ) -> Gate:
-    """`compare` adds metrics to the objective's own. `promote_to` is an alias of the baseline's registry."""
+    """`compare` adds metrics to the objective's. `promote_to` is in the baseline's registry."""
     limits = limits or {}
     refuse_unknown_metrics(limits, drift=True)
     refuse_unknown_metrics(compare, drift=False)

@@ -24,7 +24,8 @@ def load_manifest(path: str | Path) -> Manifest:
         raise BadInput(f"{path} is not a tuneship manifest.")
     if version > FORMAT_VERSION:
         raise BadInput(
-            f"{path} has format {version}, and this tuneship reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format {version}, and this tuneship reads up to {FORMAT_VERSION}. "
+            "Upgrade it."
         )
     return validated(Manifest, document, str(path))
 
@@ -52,8 +53,11 @@ class Release:
         for name, weights in self.manifest.weights.items():
             if only in (None, name):
                 found = digest_files(self.folder / name, files_in(self.folder / name))
+                states = dict.fromkeys(weights.files, "missing") | {
+                    file: "changed" if file in weights.files else "not listed" for file in found
+                }
                 faults = [
-                    f"{file} is {'missing' if file not in found else 'changed' if file in weights.files else 'not listed'}"
+                    f"{file} is {states[file]}"
                     for file in sorted(found | weights.files)
                     if found.get(file) != weights.files.get(file)
                 ]

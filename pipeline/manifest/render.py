@@ -51,7 +51,8 @@ def _shell(manifest: Manifest, profile: Profile, model: str) -> str:
 def _container(manifest: Manifest, profile: Profile) -> tuple[str, list[str]]:
     if profile.machine.device.is_cpu:
         raise BadInput(
-            f"Profile {profile.name} was measured on a CPU, and {IMAGE} is a GPU image. Render it as config or shell."
+            f"Profile {profile.name} was measured on a CPU, and {IMAGE} is a GPU image. Render it "
+            "as config or shell."
         )
     flags = _flags(manifest, profile) | {"host": "0.0.0.0", "port": PORT}
     return f"{IMAGE}:v{target_version(profile.vllm)}", [MOUNT, *arguments(flags)]

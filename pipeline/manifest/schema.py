@@ -105,7 +105,8 @@ class Manifest(Part):
         for profile in self.profiles:
             if profile.weights not in self.weights:
                 raise ValueError(
-                    f"profile {profile.name} names the weights {profile.weights}, which are not listed"
+                    f"profile {profile.name} names the weights {profile.weights}, which are not "
+                    "listed"
                 )
         return self
 
@@ -127,5 +128,6 @@ class Manifest(Part):
         if found := next((p for p in self.profiles if p.name == name), None):
             return found
         raise BadInput(
-            f"There is no profile {name!r}. The manifest has {', '.join(p.name for p in self.profiles)}."
+            f"There is no profile {name!r}. The manifest has "
+            f"{', '.join(p.name for p in self.profiles)}."
         )

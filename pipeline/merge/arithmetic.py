@@ -52,7 +52,7 @@ def expert_updates(base: Base, name: str, loras: list[Lora]) -> dict[str, Tensor
     """The update of a fused experts parameter, cut into the tensors that the base stores."""
     path, _, attribute = name.rpartition(".")
     shape = base.parameters[name].shape
-    holder = nn.Module()
+    holder: Any = nn.Module()
     holder.register_parameter(attribute, nn.Parameter(torch.zeros(1).expand(shape), False))
     holder.is_transposed = getattr(base.model.get_submodule(path), "is_transposed", False)
     update = torch.zeros(shape)

@@ -50,7 +50,8 @@ def _combine(name: str, into: Edit, edit: Edit, binding: Binding) -> None:
     into.loras += edit.loras
     if len(into.loras) > 1 and any(lora.magnitude for lora in into.loras):
         raise binding.adapter.refuse(
-            f"DoRA sets the magnitudes of {name}, so it can't be summed with another adapter. {alone}"
+            f"DoRA sets the magnitudes of {name}, so it can't be summed with another adapter. "
+            f"{alone}"
         )
 
 

@@ -47,7 +47,8 @@ TARGET_UNTRAINED = Rule(
 WHOLE_UNWEIGHTED = Rule(
     "weight-not-applied",
     "warning",
-    "An adapter's weight scales its LoRA update. Tensors that it stores whole are taken as they are.",
+    "An adapter's weight scales its LoRA update. Tensors that it stores whole are taken as they "
+    "are.",
     "Use weight 1 if the two must stay in step.",
 )
 TRAINING_CONTEXT = Rule(
@@ -60,7 +61,8 @@ ROUNDING = Rule(
     "update-rounded-away",
     "warning",
     "An update that is small beside the weights is partly lost when the sum is stored in 16 bits.",
-    "Check the merge's KL in a run. If it is high, convert the base to float16 or train for longer.",
+    "Check the merge's KL in a run. If it is high, convert the base to float16 or train for "
+    "longer.",
 )
 MISMATCH = Rule(
     "merge-mismatch",

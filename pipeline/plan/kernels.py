@@ -115,7 +115,8 @@ def _refuse_blocks(linear: Linear) -> None:
     for part in linear.parts if linear.split > 1 else linear.parts[:-1]:
         if part % BLOCK:
             raise Refused(
-                f"A part of {linear.name} has {part} outputs, which blocks of {BLOCK} do not divide."
+                f"A part of {linear.name} has {part} outputs, which blocks of {BLOCK} do not "
+                "divide."
             )
 
 
@@ -148,7 +149,8 @@ def _cpu(layout: Layout, linear: Linear, host: Host) -> str:
         raise Refused("vLLM's 4-bit CPU kernel needs AVX-512, which this CPU lacks.")
     if linear.inputs % 32 or linear.outputs % 32:
         raise Refused(
-            f"{linear.name} is {linear.inputs} x {linear.outputs}; the CPU kernel needs multiples of 32."
+            f"{linear.name} is {linear.inputs} x {linear.outputs}; the CPU kernel needs multiples "
+            "of 32."
         )
     if problem := misaligned(layout, linear):
         raise Refused(problem)

@@ -116,9 +116,8 @@ def _candidate(
     try:
         if not (shape := shape_of(config, setup.tp)):
             reason = f"unknown: tuneship can't size the {config.family} architecture."
-            return Candidate(
-                scheme=scheme, runs=None, reason=reason, group_size=layout and layout.group_size
-            )
+            group = layout.group_size if layout else None
+            return Candidate(scheme=scheme, runs=None, reason=reason, group_size=group)
     except Refused as refusal:
         return Candidate(scheme=scheme, runs=False, reason=str(refusal), marlin_compatible=False)
     marlin, remarks = None, []
@@ -187,7 +186,8 @@ def plan_for(
     notes = ["Every figure is a prediction from config.json, for vLLM's default flags."]
     if not setup.device.is_cpu and not setup.vllm.startswith(READ_VERSIONS):
         notes.append(
-            f"Kernel choices are known for vLLM {' and '.join(READ_VERSIONS)}; {setup.vllm} may differ."
+            f"Kernel choices are known for vLLM {' and '.join(READ_VERSIONS)}; {setup.vllm} may "
+            "differ."
         )
     if config.is_multimodal:
         notes.append("Only the language model is sized, so memory is unknown.")

@@ -114,7 +114,7 @@ def _settings(layout: Layout, skipped: list[str], made: Mapping[str, Any]) -> di
             "version": "gemm",
             "modules_to_not_convert": inner or None,
         }
-    dynamic = (
+    dynamic: dict[str, Any] = (
         {"dynamic": {f"-:{pattern}": {} for pattern in _layer_patterns(inner)}} if inner else {}
     )
     return sizes | {"sym": True, "desc_act": False, "checkpoint_format": "gptq"} | dynamic

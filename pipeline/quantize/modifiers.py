@@ -26,7 +26,7 @@ SMOOTHING = 0.8
 
 def _group(layout: Layout) -> dict[str, Any]:
     number = {"num_bits": layout.bits, "type": layout.number}
-    weights = number | {"symmetric": layout.symmetric, "strategy": layout.scales}
+    weights: dict[str, Any] = number | {"symmetric": layout.symmetric, "strategy": layout.scales}
     if layout.scales == "group":
         weights["group_size"] = layout.group_size
     if layout.scales == "block":

@@ -45,7 +45,7 @@ def needed_share(verdict: Verdict, quality: Quality) -> float:
 def layer_errors(
     source: Path, artifact: Path, windows: list[Tokens], compute: Compute
 ) -> list[float]:
-    """The KL that each quantized layer causes alone, on calibration text: never on held-out rows."""
+    """The KL that each quantized layer causes alone, on calibration text only."""
     import torch
 
     from pipeline.checkpoint.loading import decoder_layers, load_model, place

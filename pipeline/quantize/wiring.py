@@ -1,4 +1,4 @@
-"""Which layer feeds which. Smoothing moves scales along these pairs, so a wrong one ruins a model."""
+"""Which layer feeds which. Smoothing along a wrong pair ruins a model."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from pipeline.checkpoint.loading import Model
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _GEMMA = {"input_layernorm": QKV, "pre_feedforward_layernorm": GATE_UP}
 # Families that llm-compressor takes for Llama, though their norms lie elsewhere.
-NORMS = {
+NORMS: dict[str, dict[str, tuple[str, ...]]] = {
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
     "phi": {"input_layernorm": (*QKV, "fc1")},

@@ -288,7 +288,7 @@ class Recipe(Section):
     engine: EngineSettings = EngineSettings()
     tuning: Tuning = Tuning()
     publish: Annotated[tuple[str, ...], BeforeValidator(_listed)] | None = None
-    """Folders, and hf://, mlflow:// or oci:// registries. Default: `registry` in the output folder."""
+    """Folders, or hf://, mlflow:// and oci:// registries. Default: `registry` in --out."""
 
     @model_validator(mode="after")
     def _one_kind_of_target(self) -> Self:

@@ -70,7 +70,8 @@ class Session:
             answer = send()
         if answer.status_code in (401, 403):
             raise EnvironmentFailure(
-                f"{self.host} refuses access ({answer.status_code}). Run `docker login {self.host}`."
+                f"{self.host} refuses access ({answer.status_code}). Run `docker login "
+                f"{self.host}`."
             )
         if not answer.ok and not (missing_ok and answer.status_code == 404):
             raise OSError(

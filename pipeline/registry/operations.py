@@ -38,7 +38,7 @@ def add_release(release: Release, registry: Registry) -> Published:
         label = same.label if same else registry.add(release)
     path = (registry.folder / label / MANIFEST).absolute() if isinstance(registry, Local) else None
     return Published(
-        reference=f"{registry.address}@{label}", new=not same, manifest=path and str(path)
+        reference=f"{registry.address}@{label}", new=not same, manifest=str(path) if path else None
     )
 
 
@@ -133,7 +133,8 @@ def versions(target: str | Path) -> dict[str, list[Version]]:
         else {path.parents[1] for path in folder.glob(f"*/v*/{MANIFEST}")}
     )
     listed = {}
-    for registry in [*map(Local, sorted(models))] or [for_reference(str(target))[0]]:
+    local: list[Registry] = [*map(Local, sorted(models))]
+    for registry in local or [for_reference(str(target))[0]]:
         with registry.explained():
             listed[registry.address] = registry.versions()
     return {address: found for address, found in listed.items() if found}
@@ -159,7 +160,7 @@ def promote(reference: str, alias: str) -> str:
 
 
 def reference_in(given: str | Path, neighbour: str | Path | None) -> str:
-    """The exact version that `given` is. For a path, in the registry of the reference `neighbour`."""
+    """The exact version that `given` is. A path is looked up in `neighbour`'s registry."""
     if not _is_on_disk(given):
         registry, selector = for_reference(str(given))
         return f"{registry.address}@{_select(registry, selector).label}"

@@ -196,7 +196,8 @@ def hand_over(run: Run, again: Sequence[str]) -> None:
         status="prepared",
         exit_code=0,
         why=f"The target is {target.count} x {run.place.device.name}, and this machine has "
-        f"{machine.count} x {machine.device.name}. Copy the recipe, its inputs and {run.store.root} "
+        f"{machine.count} x {machine.device.name}. Copy the recipe, its inputs and "
+        f"{run.store.root} "
         "there, and the same command goes on with the race.",
         next_command=shlex.join(["tuneship", "run", *again]),
     )

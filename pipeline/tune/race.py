@@ -152,7 +152,8 @@ def race(course: Course) -> Race:
                 course, outcome, [one for one in heat.outcomes if one.trial not in fallen]
             )
             if outcome.trial.tuned and heat is not heats[0]:
-                why = f"{why_it_won(course, ranked(course, heats[0].outcomes)[0], heats[0].outcomes)} Then {why}"
+                first = heats[0].outcomes
+                why = f"{why_it_won(course, ranked(course, first)[0], first)} Then {why}"
             why += "".join(
                 f" {trial.label} led, and failed when it was run alone." for trial in fallen
             )

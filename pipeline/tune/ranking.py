@@ -14,7 +14,7 @@ BASELINE = Trial(entry=UNQUANTIZED)
 
 
 def beats(ours: Measurement, theirs: Measurement) -> bool:
-    """By more than the noise. A round sends both the same requests, so rounds are compared in pairs."""
+    """By more than the noise. A round sends both the same requests, so rounds pair up."""
     if ours.objective == "goodput":
         return ours.score.value >= (theirs.score.high or math.inf)
     if ours.merit < LEAST_GAIN * theirs.merit:
@@ -58,7 +58,10 @@ def why_it_won(course: Course, winner: Outcome, outcomes: Sequence[Outcome]) -> 
     assert rival.measured
     if beats(winner.measured, rival.measured) or not rival.measured.complete:
         best = "lowest" if goal == "latency" else "highest"
-        return f"{label} had the {best} {goal} of those that passed the drift gate: {winner.measured}, against {rival.measured} for {rival.trial.label}."
+        return (
+            f"{label} had the {best} {goal} of those that passed the drift gate: "
+            f"{winner.measured}, against {rival.measured} for {rival.trial.label}."
+        )
     simpler = len(winner.trial.tuned) < len(rival.trial.tuned)
     return (
         f"{label} ({winner.measured}) and {rival.trial.label} ({rival.measured}) are within the "
@@ -88,7 +91,8 @@ def why_none_won(course: Course, outcomes: Sequence[Outcome]) -> str:
         if one
     ]
     sentences = [
-        f"Nothing meets the SLO. {closest.trial.label} came closest, with p95 {' and '.join(seen)} at {load}."
+        f"Nothing meets the SLO. {closest.trial.label} came closest, with p95 "
+        f"{' and '.join(seen)} at {load}."
     ]
     if slo.ttft_ms and (floor := planned.prefill_floor_ms) and floor > slo.ttft_ms:
         sentences.append(

@@ -22,9 +22,9 @@ def _context(course: Course, entry: Entry) -> int:
 def kv_pool_bytes(course: Course, entry: Entry) -> int | None:
     """None where the architecture can't be sized."""
     shape, workload = shape_of(entry.config, course.recipe.target.count), course.recipe.workload
-    return shape and ample_pool(
-        shape, workload, course.streams, course.lengths, _context(course, entry)
-    )
+    if not shape:
+        return None
+    return ample_pool(shape, workload, course.streams, course.lengths, _context(course, entry))
 
 
 def shared_bytes(course: Course, trial: Trial) -> int | None:

@@ -154,6 +154,6 @@ def test_an_update_that_overflows_float16(refused, tmp_path):
 
 def test_an_output_folder_in_use_is_left_alone(adapter, llama):
     before = {path: path.read_bytes() for path in llama.iterdir()}
-    with pytest.raises(BadInput, match="exists|not empty"):
+    with pytest.raises(BadInput, match=r"exists|not empty"):
         merge([adapter], llama)
     assert {path: path.read_bytes() for path in llama.iterdir()} == before

@@ -1,0 +1,64 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from pipeline.data.reading import read_examples
+from pipeline.drift.text import build_corpus
+from pipeline.errors import BadInput
+from pipeline.recipe import Calibration, Quality
+
+ASKED, SAID = "天空是什么颜色; why", "Blue"
+TURNS = ({"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID})
+SHARE_GPT = [{"from": "human", "value": ASKED}, {"from": "GPT", "value": SAID}]
+FILES = {
+    "messages.jsonl": "\n" + json.dumps({"messages": TURNS}) + "\n\n",
+    "sharegpt.json": json.dumps([{"conversations": SHARE_GPT}], indent=2),
+    "alpaca.json": json.dumps({"data": [{"instruction": ASKED, "input": "", "output": SAID}]}),
+    "pairs.JSONL": json.dumps({"Prompt": ASKED, "Completion": SAID}, ensure_ascii=False),
+    "plain.csv": f"question,answer\n{ASKED},{SAID}\n",
+    "my sheet.csv": f'Export of May\n\nQuestion;Answer\n;\n"{ASKED}";{SAID}\n',
+    "tabs.tsv": f"id\tQUESTION\tANSWER\n1\t{ASKED}\t{SAID}",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_every_shape_gives_the_same_conversation(name, encoding, newline, tmp_path):
+    (tmp_path / name).write_text(FILES[name], encoding=encoding, newline=newline)
+    assert [example.messages for example in read_examples(tmp_path / name)] == [TURNS]
+
+
+def test_parquet(tmp_path):
+    table = pyarrow.Table.from_pylist([{"messages": list(TURNS)}])
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    assert read_examples(tmp_path / "rows.parquet")[0].messages == TURNS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"title": "b"}', "line 2: its keys are title"),
+        ("a.jsonl", b"[" * 100_000, "nested too deeply"),
+        ("a.jsonl", b"\n\n", "holds no rows"),
+        ("a.csv", b"question,answer\na,b,c", "line 2: 3 cells under 2 columns"),
+        ("a.txt", "é".encode("latin-1"), "UTF-8"),
+        ("a.xlsx", b"", "expected one of"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(name, content, cause, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(BadInput, match=f"{name}.*{cause}"):
+        read_examples(tmp_path / name)
+
+
+def test_no_held_out_row_calibrates_even_if_rows_repeat(fine_tune):
+    examples = read_examples(fine_tune / "chats.jsonl")
+    settings = Calibration(samples=1000, length=64), Quality()
+    corpus = build_corpus(fine_tune / "base", examples * 2, [], *settings)
+    seen = "".join(chr(token) for window in corpus.calibration for token in window)
+    assert len(seen) > 10_000 and len(corpus.held_out) >= 64
+    assert not [row for row in corpus.held_out if "".join(map(chr, row.tokens)) in seen]
+    assert build_corpus(fine_tune / "base", examples[::-1] * 2, [], *settings) == corpus

@@ -1,0 +1,95 @@
+import shutil
+import signal
+import subprocess
+import sys
+from collections import namedtuple
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pipeline.errors import EnvironmentFailure
+from pipeline.recipe import load_recipe
+from pipeline.stages.run import Run
+from tests.servers import until
+
+DYING_VLLM = """#!/bin/sh
+[ "$1" = --version ] && echo 0.32.0+cpu && exit
+echo "(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] torch.OutOfMemoryError: out of memory"
+echo "RuntimeError: Engine core initialization failed. See root cause above."
+exit 1
+"""
+
+
+def marked(mark):
+    """Every process that a run started has its environment."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] * (process.environ().get("TEST_MARK") == mark)
+    return found
+
+
+def interrupt(words, at, number, cwd, env):
+    command, mark = [sys.executable, "-m", "pipeline", "run", "recipe.yaml", *words], f"{cwd} {at}"
+    options = {
+        "cwd": cwd,
+        "env": env | {"TEST_MARK": mark},
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
+    with subprocess.Popen(command, **options) as run:
+        assert any(line.startswith(f"{at}: started") for line in run.stderr)
+        until(lambda: len(marked(mark)) >= 3)  # itself, a guard, and the step or the server
+        run.send_signal(number)
+        assert "Traceback" not in run.stderr.read()
+    assert run.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[number]
+    until(lambda: not marked(mark), 60)
+
+
+def test_a_run_resumes_after_each_interruption(project, prefect, tuneship, tmp_path):
+    words = ["--out", tmp_path, "--set", "candidates=[fp8]", "--set", "target.gpu=A10"]
+    for at, number in (
+        ("merge", signal.SIGKILL),
+        ("verify the merge", signal.SIGINT),
+        ("quantize fp8", signal.SIGKILL),
+        ("drift fp8", signal.SIGINT),
+    ):
+        interrupt(words, at, number, project, prefect)
+    report = tuneship("run", "recipe.yaml", *words, "--json", cwd=project, env=prefect).json
+    cached = {step["name"]: step["cached"] for step in report["steps"]}
+    assert cached["merge"] and cached["quantize fp8"] and not cached["drift fp8"]
+    assert report["candidates"][1]["drift"]["passed"] and not list(tmp_path.rglob("*.partial-*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_no_server_outlives_an_interrupted_race(number, shipped, project, prefect):
+    interrupt(["--fresh"], "race: heat 1", number, project, prefect)
+
+
+def test_a_server_that_dies_gives_the_cause_from_its_log(
+    shipped, project, prefect, tuneship, tmp_path
+):
+    (engine := tmp_path / "vllm").write_text(DYING_VLLM)
+    engine.chmod(0o755)
+    words = ["run", "recipe.yaml", "--fresh", "--json", "--set", f"engine.command={engine}"]
+    report = tuneship(*words, cwd=project, env=prefect, code=4).json
+    assert "OutOfMemoryError" in report["why"] and not report["published"]
+    assert "OutOfMemoryError" in Path(report["report"]).read_text()
+
+
+def test_a_missing_engine_is_found_before_any_work(project, prefect, tuneship, tmp_path):
+    words = ["run", "recipe.yaml", "--out", tmp_path, "--set", "engine.command=/gone/vllm"]
+    assert "can't run /gone/vllm" in tuneship(*words, cwd=project, env=prefect, code=4).stdout
+    assert not (tmp_path / "store/merge").exists()
+
+
+def test_a_full_disk_is_refused_before_the_merge(project, tmp_path, monkeypatch):
+    from pipeline.stages import inputs, planning
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    run = Run(load_recipe(project / "recipe.yaml"), tmp_path, "run")
+    with pytest.raises(EnvironmentFailure, match=r"free, and this run needs about.*tuneship gc"):
+        planning.planned(run, inputs.gather(run), "0.32.0")
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]

@@ -1,0 +1,94 @@
+"""The whole flow, through real Prefect and real vLLM."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from pipeline.engine.client import Endpoint
+from pipeline.manifest import load_manifest
+from tests import tiny
+from tests.adapters import rewrite
+from tests.flows.conftest import FOUR_BITS
+from tests.servers import until
+
+ELSEWHERE = ["--set", "target.gpu=A10", "--set", f"candidates=[{FOUR_BITS[-1]}]"]
+
+
+def worked(report):
+    return {step["name"].split()[0] for step in report["steps"] if not step["cached"]}
+
+
+def test_every_candidate_has_its_outcome(shipped):
+    causes = {one["name"]: (one["status"], one["cause"]) for one in shipped["candidates"]}
+    assert causes["fp8-static"][0] == "skipped" and "On a CPU" in causes["fp8-static"][1]
+    assert causes["ruined"][0] == "rejected" and "KL" in causes["ruined"][1]
+    raced = {one["trial"]["entry"]: one for one in shipped["race"]["heats"][0]["outcomes"]}
+    assert set(raced) == {"bf16", *FOUR_BITS}
+    for one in raced.values():
+        assert one["served"]["top1"] > 0.85 and one["served"]["stopped"] == 4
+        assert one["measured"]["figures"]["ttft"]["p50"]["value"] > 0
+    assert not [one for one in shipped["findings"] if one["rule"] == "unplanned-kernel"]
+
+
+def test_the_winner_is_published_with_its_evidence(shipped, project):
+    manifest, path = load_manifest(shipped["manifest"]), Path(shipped["manifest"])
+    assert path == project / "artifacts/registry/colours/v1/manifest.json"
+    assert manifest.profiles[0].weights == shipped["winner"] in FOUR_BITS
+    assert manifest.profiles[0].baseline and manifest.lineage.merge_kl < 0.002
+    assert str(project.parent) not in path.read_text() and "Name the" not in path.read_text()
+    page = Path(shipped["report"]).read_text()
+    assert f"{shipped['winner']} won" in page and "<svg" in page and "<script" not in page
+
+
+def test_the_same_run_again_does_no_work(shipped, project, prefect, tuneship):
+    again = tuneship("run", "recipe.yaml", "--json", cwd=project, env=prefect).json
+    assert worked(again) == {"read", "find", "publish"}
+    assert again["manifest"] == shipped["manifest"] and not again["published"][0]["new"]
+
+
+def test_a_new_slo_on_another_gpu_requantizes_nothing(shipped, project, prefect, tuneship):
+    words = ["run", "recipe.yaml", "--json", *ELSEWHERE, "--set", "workload.slo.ttft_ms=100"]
+    report = tuneship(*words, cwd=project, env=prefect).json
+    assert not worked(report) & {"merge", "quantize", "drift"}
+    assert report["status"] == "prepared" and not report["published"]
+    assert report["next_command"].startswith("tuneship run recipe.yaml")
+
+
+def test_a_retrained_adapter_redoes_everything_and_may_fail(
+    shipped, project, prefect, tuneship, tmp_path
+):
+    copy = shutil.copytree(project, tmp_path / "project")
+    rewrite(copy / "adapter", lambda tensors: {k: 1.01 * t for k, t in tensors.items()})
+    strict = ["--set", "quality.max_kl=1e-12", "--set", "candidates=[fp8]"]
+    report = tuneship("run", "recipe.yaml", "--json", *strict, cwd=copy, env=prefect, code=1).json
+    assert worked(report) >= {"merge", "check", "verify", "quantize", "drift"}
+    assert report["winner"] is None and "fp8: mean KL" in report["why"]
+    assert not (copy / "artifacts/registry/colours/v2").exists()
+
+
+def test_a_pulled_release_serves_the_fine_tune(shipped, project, tuneship, tmp_path):
+    tuneship("pull", "colours", "--out", tmp_path / "pulled", cwd=project)
+    command = [sys.executable, "-m", "pipeline", "serve", tmp_path / "pulled", "--port", "0"]
+    with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, text=True) as serving:
+        try:
+            url = json.loads("".join(iter(serving.stdout.readline, "}\n")) + "}")["url"]
+            question, answer = tiny.conversations(tiny.TUNED_ANSWER)[7]
+            said = Endpoint(url.removesuffix("/v1"), "colours").chat(question["content"], 40)
+            assert ", Name the" in answer["content"] and ", Name the" in said
+
+            load = ["--input-tokens", 32, "--output-tokens", 4, "--probe-s", 0.3, "--rounds", 2]
+            figures = tuneship("bench", url, *load, "--json").json["measured"]["figures"]
+            assert figures["requests"] >= 8 and figures["server"]["prefix_hit_share"] == 0
+
+            port = url.split(":")[2].removesuffix("/v1")
+            taken = tuneship("serve", shipped["manifest"], "--port", port, code=4)
+            assert "Choose another --port" in taken.stderr
+            started = psutil.Process(serving.pid).children(recursive=True)
+        finally:
+            serving.kill()
+    assert len(started) >= 2
+    until(lambda: not [p for p in started if p.is_running() and p.status() != "zombie"], 60)

@@ -1,0 +1,89 @@
+import random
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from pipeline.errors import BadInput
+from pipeline.gate import gate
+from pipeline.gate.judge import against_baseline
+from pipeline.hardware import Machine, device_named
+from pipeline.manifest import load_manifest
+from pipeline.registry import promote, publish, release_of
+from tests.releases import FORMAT_1, release_in
+
+STEADY = [1000, 1005, 995, 1002]
+
+
+def measured(throughputs):
+    own = load_manifest(FORMAT_1).profiles[0].measured
+    rounds = [{"throughput": value, "ttft.p50": 1e5 / value} for value in throughputs]
+    return own.model_copy(update={"figures": own.figures.model_copy(update={"rounds": rounds})})
+
+
+@pytest.fixture
+def production(tmp_path):
+    release = release_in(tmp_path / "old", 1, measured=measured(STEADY))
+    promote(publish(release.path, tmp_path / "registry").reference, "production")
+    return f"{tmp_path}/registry/colours@production"
+
+
+@pytest.mark.parametrize(
+    ("rounds", "outcome", "code"),
+    [
+        ([980, 985, 975, 982], "pass", 0),
+        ([880, 885, 875, 882], "fail", 1),
+        ([800, 1100, 900, 1050], "inconclusive", 3),
+    ],
+)
+def test_each_outcome_has_its_code_and_only_a_pass_promotes(
+    rounds, outcome, code, production, tmp_path, tuneship
+):
+    release = release_in(tmp_path / "new", 2, measured=measured(rounds))
+    publish(release.path, tmp_path / "registry")
+    files = ["--junit", tmp_path / "junit.xml", "--summary", tmp_path / "summary.md"]
+    words = ["--baseline", production, "--promote", "production", "--json", *files]
+    assert tuneship("gate", release.path, *words, code=code).json["outcome"] == outcome
+    assert (release_of(production).digest == release.digest) is (outcome == "pass")
+    (case,) = ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
+    assert len(case.findall("failure")) == (outcome == "fail")
+    assert outcome in (tmp_path / "summary.md").read_text().lower()
+
+
+@pytest.mark.parametrize(
+    ("limits", "outcome"),
+    [
+        ({"ttft.p50": 110, "kl": 0.1}, "pass"),
+        ({"ttft.p50": 90}, "fail"),
+        ({"ttft.p99": 1e6}, "inconclusive"),
+    ],
+)
+def test_with_no_baseline_yet_the_limits_decide(limits, outcome, tmp_path):
+    release = release_in(tmp_path / "new", measured=measured(STEADY))
+    result = gate(release.path, baseline=f"{tmp_path}/registry/colours@production", limits=limits)
+    assert result.outcome == outcome and "no baseline yet" in result.notes[0]
+
+
+def test_other_hardware_is_not_compared(production, tmp_path):
+    release = release_in(tmp_path / "new", machine=Machine(device=device_named("A10")))
+    with pytest.raises(BadInput, match="hardware: 1 x A10 against 1 x CPU"):
+        gate(release.path, baseline=production)
+
+
+def test_recorded_evidence_imports_no_torch(production):
+    words = ["-X", "importtime", "-m", "pipeline", "gate", production, "--baseline", production]
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True)
+    assert "pipeline.gate" in done.stderr and " torch" not in done.stderr
+
+
+@pytest.mark.parametrize(("speed", "outcome"), [(1, "pass"), (0.88, "fail")])
+def test_the_statistics_under_two_percent_noise(speed, outcome):
+    dice = random.Random(0)
+
+    def noisy(mean):
+        return measured([dice.gauss(mean, 0.02 * mean) for _ in range(8)])
+
+    found = [against_baseline("throughput", noisy(speed), noisy(1), 0.05, True) for _ in range(100)]
+    outcomes = [one.outcome for one in found]
+    assert outcomes.count(outcome) >= 95 and set(outcomes) <= {outcome, "inconclusive"}

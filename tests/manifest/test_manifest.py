@@ -1,0 +1,78 @@
+import json
+import os
+import subprocess
+
+import jsonschema
+import pytest
+import yaml
+
+from pipeline.errors import BadInput
+from pipeline.hardware import Machine, device_named
+from pipeline.manifest import Flag, load_manifest
+from pipeline.manifest.render import render
+from pipeline.manifest.serve import needs_consent
+from tests import tiny
+from tests.releases import FORMAT_1, release_in
+
+AWKWARD = "a 'b' $(touch ran) `c` ${HOME}\nd"
+
+
+def on_gpu(folder, env=None, **flags):
+    listed = [Flag(name=k.replace("_", "-"), value=v, reason="") for k, v in flags.items()]
+    machine = Machine(device=device_named("H100"))
+    return release_in(folder, machine=machine, vllm="0.26.0", flags=listed, env=env or {})
+
+
+def rendered(release, kind):
+    return render(release.manifest, release.manifest.profiles[0], kind, release.folder)
+
+
+def test_format_1_opens_whole_and_fits_the_schema(tuneship):
+    document = json.loads(FORMAT_1.read_text())
+    assert load_manifest(FORMAT_1).model_dump(mode="json", exclude_unset=True) == document
+    jsonschema.validate(document, tuneship("schema", "manifest").json)
+
+
+def test_a_later_format_is_refused_by_name(tmp_path):
+    tiny.edit(path := release_in(tmp_path / "release").path, format_version=2)
+    with pytest.raises(BadInput, match="has format 2"):
+        load_manifest(path)
+
+
+def test_the_config_avoids_vllms_yaml_traps(tmp_path):
+    release = on_gpu(tmp_path / "r", enable_prefix_caching=False, seed=None, max_num_seqs=64)
+    assert yaml.safe_load(rendered(release, "config")) == {
+        "model": str(tmp_path / "r/bf16"),
+        "no-enable-prefix-caching": True,
+        "max-num-seqs": 64,
+        "served-model-name": "colours",
+    }
+
+
+def test_text_stays_text_in_the_script(tmp_path):
+    release = on_gpu(tmp_path / "my release", {"NOTE": AWKWARD}, chat_template=AWKWARD)
+    (echo := tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\0" "$NOTE" "$@"')
+    echo.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}"}
+    words = subprocess.check_output(["sh", "-c", rendered(release, "shell")], env=env, cwd=tmp_path)
+    expected = [AWKWARD, "serve", f"{release.folder}/bf16", f"--chat-template={AWKWARD}"]
+    assert words.decode().split("\0")[:4] == expected and not (tmp_path / "ran").exists()
+
+
+def test_containers_get_the_measured_version_and_probes(tmp_path):
+    release = on_gpu(tmp_path / "release", kv_cache_dtype="fp8")
+    service = yaml.safe_load(rendered(release, "compose"))["services"]["colours"]
+    deployment, _ = yaml.safe_load_all(rendered(release, "kubernetes"))
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert service["image"] == container["image"] == "vllm/vllm-openai:v0.26.0"
+    assert service["command"] == container["args"] and "--kv-cache-dtype=fp8" in container["args"]
+    assert {"startupProbe", "readinessProbe", "livenessProbe"} <= set(container)
+
+
+def test_what_may_load_code_needs_consent(tmp_path, tuneship):
+    flags = {"max_num_seqs": 8, "trust_remote": True, "worker_cls": "evil.Worker"}
+    release = on_gpu(tmp_path / "release", {"LD_PRELOAD": "x.so"}, **flags)
+    risky = ["--trust-remote", "--worker-cls", "LD_PRELOAD"]
+    assert needs_consent(release.manifest.profiles[0]) == risky
+    refusal = tuneship("serve", release.path, code=2).stderr
+    assert "LD_PRELOAD=x.so" in refusal and "add --trust" in refusal

@@ -1,0 +1,104 @@
+import json
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pipeline.errors import BadInput, EnvironmentFailure, Rejected
+from pipeline.registry import check_access, promote, publish, pull, release_of, versions
+from pipeline.registry.address import for_reference
+from pipeline.tether import free_port
+from tests.releases import release_in
+
+
+def digests(address):
+    return [version.digest for version in versions(address).get(address, [])]
+
+
+def test_publish_promote_roll_back_and_pull(target, tmp_path):
+    place, address = target
+    check_access(place, "colours")
+    old, new = (release_in(tmp_path / f"r{seed}", seed) for seed in (1, 2))
+    first, second = publish(old.path, place), publish(new.path, place)
+    again = publish(old.path, place)
+    assert (again.reference, again.new) == (first.reference, False)
+    assert digests(address) == [old.digest, new.digest]
+
+    promote(second.reference, "production")
+    assert release_of(f"{address}@production").digest == new.digest
+    promote(first.reference, "production")
+    pulled = pull(f"{address}@production", tmp_path / "pulled")
+    pulled.verify()
+    assert (pulled.digest, release_of(address).digest) == (old.digest, new.digest)
+    with pytest.raises(BadInput, match=r"has no staging. It has .*production"):
+        pull(f"{address}@staging", tmp_path / "other")
+
+
+def test_publishers_at_once_lose_nothing(target, tmp_path):
+    releases = [release_in(tmp_path / f"r{seed}", seed) for seed in range(3)]
+    with ThreadPoolExecutor() as pool:
+        published = list(pool.map(lambda release: publish(release.path, target[0]), releases))
+    assert [release_of(one.reference).digest for one in published] == [r.digest for r in releases]
+
+
+def test_an_interrupted_upload_shows_no_version_and_resumes(target, tmp_path):
+    place, address = target
+    release = release_in(tmp_path / "release")
+    weights, registry = release.folder / "bf16/model.safetensors", for_reference(address)[0]
+    hidden = weights.rename(tmp_path / "hidden")
+    with pytest.raises((OSError, ValueError)):
+        registry.add(release)
+    assert digests(address) == []
+    hidden.rename(weights)
+    assert pull(publish(release.path, place).reference, tmp_path / "out").digest == release.digest
+
+
+def test_a_changed_file_is_neither_published_nor_pulled(tmp_path):
+    release = release_in(tmp_path / "release")
+    reference = publish(release.path, tmp_path / "registry").reference
+    stored = tmp_path / "registry/colours/v1/bf16/model.safetensors"
+    stored.unlink()
+    stored.write_bytes(b"other")
+    with pytest.raises(Rejected, match=r"model\.safetensors is changed"):
+        pull(reference, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    (release.folder / "bf16/extra.safetensors").touch()
+    with pytest.raises(Rejected, match=r"extra\.safetensors is not listed"):
+        publish(release.path, tmp_path / "other")
+
+
+def test_a_manifest_cannot_write_outside_the_folder(tmp_path):
+    path = publish(release_in(tmp_path / "release").path, tmp_path / "registry").manifest
+    stored = tmp_path / path
+    text = stored.read_text().replace('"config.json"', '"../../escaped"')
+    stored.unlink()
+    stored.write_text(text)
+    with pytest.raises(BadInput, match="should match pattern"):
+        pull(str(tmp_path / "registry/colours"), tmp_path / "out")
+    assert not list(tmp_path.rglob("escaped"))
+
+
+def test_oci_holds_the_modelpack_layout(oci_server, tmp_path):
+    published = publish(release_in(tmp_path / "release").path, f"oci://{oci_server}/acme/layout")
+    url = f"http://{oci_server}/v2/acme/layout/manifests/{published.reference.partition('@')[2]}"
+    accept = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
+    image = json.load(urllib.request.urlopen(urllib.request.Request(url, headers=accept)))
+    kinds = {one["annotations"]["org.cncf.model.filepath"]: one for one in image["layers"]}
+    assert image["artifactType"] == "application/vnd.cncf.model.manifest.v1+json"
+    assert kinds["bf16/model.safetensors"]["mediaType"].endswith("cncf.model.weight.v1.raw")
+
+
+def test_a_hub_repo_is_private_and_has_a_card(hub, tmp_path, monkeypatch):
+    publish(release_in(tmp_path / "release").path, "hf://acme/bot")
+    files = hub.commits["acme/bot"][-1]["files"]
+    assert hub.private["acme/bot"] and b"tokens/s" in files["README.md"] and "config.json" in files
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with pytest.raises(EnvironmentFailure, match="401") as refusal:
+        check_access("hf://acme/bot", "bot")
+    assert "hf_wrong" not in str(refusal.value)
+
+
+def test_a_registry_that_is_down_is_an_environment_failure(tmp_path, tuneship):
+    release = release_in(tmp_path / "release")
+    done = tuneship("publish", release.path, f"oci://127.0.0.1:{free_port()}/acme/bot", code=4)
+    assert "Connection refused" in done.stderr

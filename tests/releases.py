@@ -1,0 +1,23 @@
+"""Small releases with the manifest of a real run, for tests that start no server."""
+
+import random
+from pathlib import Path
+
+from pipeline.files import digest_files, files_in
+from pipeline.manifest import load_manifest, write_release
+
+FORMAT_1 = Path(__file__).parent / "manifest" / "format-1.json"
+
+
+def release_in(folder, seed=0, **profile):
+    """Each seed gives other weights. `profile` replaces fields of the one profile."""
+    (weights := folder.with_name(f"{folder.name} weights")).mkdir(parents=True)
+    (weights / "model.safetensors").write_bytes(random.Random(seed).randbytes(300_000))
+    (weights / "config.json").write_text("{}")
+    manifest = load_manifest(FORMAT_1)
+    files = {"files": digest_files(weights, files_in(weights))}
+    changes = {
+        "weights": {"bf16": manifest.weights["bf16"].model_copy(update=files)},
+        "profiles": [manifest.profiles[0].model_copy(update=profile)],
+    }
+    return write_release(manifest.model_copy(update=changes), {"bf16": weights}, folder)
