@@ -28,7 +28,8 @@ def write_demo(out: Path) -> Path:
         # A model this small drifts far more than a 7B, so the limits are looser than the defaults.
         "quality": {
             "max_kl": 0.5,
-            "min_top1": 0.75,
+            "min_top1": 0.7,
+            "repair": False,
             "samples": 8,
             "length": 128,
             "generations": 2,

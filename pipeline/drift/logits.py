@@ -68,7 +68,8 @@ class _Tally:
             at = int(kl.argmax())
             context = row[: start + at + 1][-12:]
             entry = (float(kl[at]), context, int(ours[at]), int(theirs[at]))
-            self.worst = heapq.nlargest(WORST_SHOWN, [*self.worst, entry])
+            distinct = {tuple(one[1]): one for one in [*self.worst, entry]}  # rows share prompts
+            self.worst = heapq.nlargest(WORST_SHOWN, distinct.values())
         self.rows.append((total, len(reference)))
 
     def interval(self, mean: float) -> tuple[float, float] | None:

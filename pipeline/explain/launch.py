@@ -132,9 +132,7 @@ def _take(words: Sequence[str], launch: Launch) -> None:
             continue
         flag = flag_table(launch.vllm)[spelled]
         if flag.values == "none":
-            launch.flags[flag.name] = spelled == f"--{flag.name}" or not spelled.startswith(
-                ("--no-", "--disable-")
-            )
+            launch.flags[flag.name] = spelled == f"--{flag.name}" or spelled[1] != "-"
         else:
             launch.flags[flag.name] = " ".join(rest if flag.values == "many" else rest[:1])
         extra = [] if flag.values == "many" else rest[flag.values == "one" :]

@@ -96,7 +96,8 @@ def repair_into(
     out.mkdir(exist_ok=True)
     restore_layers(Checkpoint(source), Checkpoint(artifact), kept, out)
     found = REPAIRED.found(
-        f"{made.scheme} keeps layers {some(kept, 12)} of {len(errors)} in 16 bits.", layers=kept
+        f"{made.scheme} keeps {len(kept)} of {len(errors)} layers in 16 bits: {some(kept, 12)}.",
+        layers=kept,
     )
     seconds = made.seconds + time.monotonic() - started
     return made.model_copy(

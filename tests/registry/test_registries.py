@@ -43,7 +43,7 @@ def test_publishers_at_once_lose_nothing(target, tmp_path):
 
 def test_an_interrupted_upload_shows_no_version_and_resumes(target, tmp_path):
     place, address = target
-    release = release_in(tmp_path / "release")
+    release = release_in(tmp_path / "release", seed=99)
     weights, registry = release.folder / "bf16/model.safetensors", for_reference(address)[0]
     hidden = weights.rename(tmp_path / "hidden")
     with pytest.raises((OSError, ValueError)):
