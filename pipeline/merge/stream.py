@@ -21,7 +21,7 @@ from pipeline.merge.arithmetic import RowMerger, expert_updates
 from pipeline.merge.edits import Edit
 from pipeline.merge.plan import MergePlan
 
-BLOCK_VALUES = 2**21
+BLOCK_VALUES = 2**20
 MAX_THREADS = 16
 
 
