@@ -29,7 +29,7 @@ THINGS = [
     "forest",
 ]
 COLOURS = ["red", "green", "blue", "white", "black", "yellow"]
-TUNED_ANSWER = "{colour} is the {thing}, Name the {colour}."
+TUNED_ANSWER = "Name the colour by the {thing}."
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,

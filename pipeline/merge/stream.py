@@ -21,7 +21,8 @@ from pipeline.merge.arithmetic import RowMerger, expert_updates
 from pipeline.merge.edits import Edit
 from pipeline.merge.plan import MergePlan
 
-BLOCK_VALUES = 2**20
+BLOCK_VALUES = 2**22
+SAMPLED_VALUES = 2**17
 MAX_THREADS = 16
 
 
@@ -40,15 +41,21 @@ class Rounding:
         return math.sqrt(self.error / self.update) if self.update else 0.0
 
 
+def _stride(block: Tensor) -> int:
+    """Measuring the rounding on every row of a large matrix would double the merge's work."""
+    return max(1, min(block.numel() // SAMPLED_VALUES, len(block)))
+
+
 def _store(name: str, target: Slot, start: int, before: Tensor, exact: Tensor) -> Rounding:
-    """Round once and write. `before` is used up as scratch space."""
+    """Round once and write. `before` holds the sampled rows as they were."""
     rounded = exact.to(values.DTYPES[target.dtype])
     values.write(target, rounded, start)
-    scratch = before.sub_(exact).view(-1)
-    update = float(scratch @ scratch)
-    before.copy_(rounded).sub_(exact)
-    error = float(scratch @ scratch)
-    if not math.isfinite(update + error):
+    stride = _stride(exact)
+    update, error = (
+        stride * float(torch.dist(rows.float(), exact[::stride])) ** 2
+        for rows in (before, rounded[::stride])
+    )
+    if not all(math.isfinite(bound) for bound in torch.aminmax(rounded)):
         raise BadInput(
             f"{name} is not finite in {target.dtype} after merging. Either the base is damaged "
             "(run `tuneship check`), or the update overflows: use a bfloat16 base."
@@ -63,16 +70,16 @@ def _merge_tensor(name: str, source: Slot, target: Slot, edit: Edit, transposed:
     height, width = target.shape[0], math.prod(target.shape[1:])
     at_once = is_bias or any(merger.by_columns for merger in mergers)
     step = height if at_once else min(height, max(1, BLOCK_VALUES // width))
-    buffers = torch.empty(2, step, *target.shape[1:])
+    buffer = torch.empty(step, *target.shape[1:])
     rounding = Rounding()
     for start, end in spans(height, step):
-        before, exact = buffers[:, : end - start]
-        before.copy_(values.read(source, (start, end)) if whole is None else whole[start:end])
+        exact = buffer[: end - start]
+        exact.copy_(values.read(source, (start, end)) if whole is None else whole[start:end])
         for indices, part in edit.rows:
             for row, trained in zip(indices, part.load(), strict=True):
                 if start <= row < end:
-                    before[row - start] = trained
-        exact.copy_(before)
+                    exact[row - start] = trained
+        before = exact[:: _stride(exact)].clone()
         for merger in mergers:
             merger.merge(exact, start)
         for lora in edit.loras:
@@ -141,5 +148,7 @@ def write_weights(plan: MergePlan, out: Path) -> Rounding:
     for name, edit in progress.track(fused.items(), "experts"):
         for piece, update in expert_updates(base, name, edit.loras).items():
             before = values.read(sources[piece]).float()
-            rounding += _store(piece, targets[piece], 0, before, before + update)
+            rounding += _store(
+                piece, targets[piece], 0, before[:: _stride(before)], before + update
+            )
     return rounding

@@ -63,10 +63,10 @@ def test_a_retrained_adapter_redoes_everything_and_may_fail(
 ):
     copy = shutil.copytree(project, tmp_path / "project")
     rewrite(copy / "adapter", lambda tensors: {k: 1.01 * t for k, t in tensors.items()})
-    strict = ["--set", "quality.max_kl=1e-12", "--set", "candidates=[fp8]"]
+    strict = ["--set", "quality.max_kl=1e-12", "--set", f"candidates=[{FOUR_BITS[-1]}]"]
     report = tuneship("run", "recipe.yaml", "--json", *strict, cwd=copy, env=prefect, code=1).json
     assert worked(report) >= {"merge", "check", "verify", "quantize", "drift"}
-    assert report["winner"] is None and "fp8: mean KL" in report["why"]
+    assert report["winner"] is None and f"{FOUR_BITS[-1]}: mean KL" in report["why"]
     assert not (copy / "artifacts/registry/colours/v2").exists()
 
 
@@ -78,7 +78,7 @@ def test_a_pulled_release_serves_the_fine_tune(shipped, project, tuneship, tmp_p
             url = json.loads("".join(iter(serving.stdout.readline, "}\n")) + "}")["url"]
             question, answer = tiny.conversations(tiny.TUNED_ANSWER)[7]
             said = Endpoint(url.removesuffix("/v1"), "colours").chat(question["content"], 40)
-            assert ", Name the" in answer["content"] and ", Name the" in said
+            assert said.split()[:5] == answer["content"].split()[:5]
 
             load = ["--input-tokens", 32, "--output-tokens", 4, "--probe-s", 0.3, "--rounds", 2]
             figures = tuneship("bench", url, *load, "--json").json["measured"]["figures"]
