@@ -18,6 +18,17 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+interop: install .venv-interop/installed
+	$(BIN)/pytest tests/interop
+
+.venv-interop/installed: tests/interop/requirements.txt
+	$(PYTHON) -m venv .venv-interop
+	.venv-interop/bin/pip install --quiet --constraint constraints.txt torch setuptools wheel
+	.venv-interop/bin/pip install --quiet --requirement tests/interop/requirements.txt
+	BUILD_CUDA_EXT=0 .venv-interop/bin/pip install --quiet --no-deps --no-build-isolation \
+		autoawq==0.2.9 auto-gptq==0.7.1
+	touch $@
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
