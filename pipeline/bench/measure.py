@@ -4,8 +4,10 @@ import math
 import statistics
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
+from pipeline.bench.crossing import crossing, strain
 from pipeline.bench.load import Probe, closed_loop, open_loop
 from pipeline.bench.requests import Request
 from pipeline.bench.stats import Estimate, Figures, over_rounds, summarize, tokens_per_s
@@ -220,6 +222,31 @@ class Meter:
             rounds=[rate * summarize([probe], slo).attainment for probe in probes],
             figures=figures,
             curve=found.curve,
+        )
+
+    def goodput_by_round(self, known: Measurement) -> Turns[Measurement]:
+        """A goodput for each round, so that two servers pair up. Figures are at `known`'s rate."""
+        start, slo = known.score.value, self.workload.slo
+        settled = 2 * known.figures.end_to_end.mean / 1000 if known.figures.end_to_end else 0
+        arrivals = start * max(settled, self._open_seconds(start))
+        at_start, found = list[Probe](), list[float]()
+
+        def strain_at(turn: int, rate: float) -> float:
+            probe = _whole(self._probe(rate, arrivals / rate, turn))
+            at_start.extend([probe] * (rate == start))
+            return strain(probe, slo)
+
+        for turn in range(self.tuning.rounds):
+            guess = statistics.median(found or [start])
+            found.append((yield from crossing(partial(strain_at, turn), start, guess)))
+            if not any(found[-2:]) and turn:  # probes at such low rates are very slow
+                break
+        return Measurement(
+            objective="goodput",
+            score=over_rounds(found),
+            meets_slo=all(found),
+            rounds=found,
+            figures=summarize(at_start, slo, rate=start).with_metric("goodput", found),
         )
 
     def lighter_loads(self) -> list[Figures]:

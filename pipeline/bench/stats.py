@@ -53,6 +53,10 @@ class Figures(Record):
     server: ServerSide | None = None
     rounds: list[dict[str, float]] = []
 
+    def with_metric(self, name: str, values: Sequence[float]) -> "Figures":
+        rounds = [one | {name: value} for one, value in zip(self.rounds, values, strict=True)]
+        return self.model_copy(update={"rounds": rounds})
+
 
 def over_rounds(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
     from scipy.special import stdtrit

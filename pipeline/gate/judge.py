@@ -51,8 +51,7 @@ def refuse_unknown_metrics(names: Iterable[str], drift: bool) -> None:
         if not SPEED.fullmatch(name) and not (drift and name in DRIFT):
             raise BadInput(
                 f"There is no metric {name!r} here. Use ttft, tpot or e2e with .mean, .p50, .p95 "
-                "or "
-                f".p99 (in ms), throughput or goodput{', kl or top1' * drift}."
+                f"or .p99 (in ms), throughput or goodput{', kl or top1' * drift}."
             )
 
 
@@ -103,10 +102,10 @@ def within_limit(metric: str, limit: float, measured: Measurement, drift: Verdic
             else float(at_least)
         )
         estimate = Estimate(value=value, low=value, high=value)
-    elif metric == "goodput":
-        estimate = _goodput(measured)
     elif rounds := _rounds(measured, metric):
         estimate = over_rounds(rounds, CONFIDENCE)
+    elif metric == "goodput":
+        estimate = _goodput(measured)
     else:
         return _too_few(name, metric, measured)
     return Check(
@@ -136,7 +135,8 @@ def against_baseline(
     metric: str, ours: Measurement, theirs: Measurement, tolerance: float, paired: bool
 ) -> Check:
     name, at_least = f"{metric} within {tolerance:.0%} of the baseline", metric in HIGHER_IS_BETTER
-    if metric == "goodput":  # held against the rate that the baseline is known to sustain
+    # Recorded goodput is a bracket, held against the rate that the baseline is known to sustain.
+    if metric == "goodput" and not (paired and ours.meets_slo and theirs.meets_slo):
         found, known = _goodput(ours), _goodput(theirs).value
         detail = f"{_shown(found, '.4g')} against {known:.4g} requests/s"
         return Check(name=name, outcome=_side(found, (1 - tolerance) * known, True), detail=detail)

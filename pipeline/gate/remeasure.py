@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from pipeline import progress
-from pipeline.bench.measure import Measurement, Meter, Turns, streams_for
+from pipeline.bench.measure import Measurement, Meter, Turns, streams_for, warm_up
 from pipeline.bench.requests import stand_ins
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.find import find_engine
@@ -81,11 +81,12 @@ def running(
         yield servers
 
 
-def _whole(meter: Meter) -> Turns[Measurement]:
-    found = yield from meter.measure()
-    if found.objective == "goodput" and found.meets_slo:
-        return (yield from meter.confirm_goodput(found))
-    return found
+def _whole(meter: Meter, known: Measurement) -> Turns[Measurement]:
+    if known.objective != "goodput":
+        return (yield from meter.measure())
+    warm_up(meter.endpoint, meter.requests, meter.streams)
+    yield
+    return (yield from meter.goodput_by_round(known))
 
 
 def in_turns(
@@ -102,7 +103,8 @@ def in_turns(
     meters = [
         Meter(server.endpoint, requests, profile.workload, tuning, streams) for server in servers
     ]
-    waiting, results = list(enumerate(map(_whole, meters))), {}
+    known = contenders[-1][1].measured  # the baseline's, where there is one
+    waiting, results = [(at, _whole(meter, known)) for at, meter in enumerate(meters)], {}
     with progress.stage("measure"):
         while waiting := [pair for pair in reversed(waiting) if pair[0] not in results]:
             for at, turns in waiting:

@@ -92,3 +92,11 @@ def test_a_pulled_release_serves_the_fine_tune(shipped, project, tuneship, tmp_p
             serving.kill()
     assert len(started) >= 2
     until(lambda: not [p for p in started if p.is_running() and p.status() != "zombie"], 60)
+
+
+def test_the_gate_measures_both_again(shipped, project, tuneship):
+    words = ["colours", "--baseline", "colours", "--measure", "--rounds", 4, "--probe-s", 0.3]
+    limits = ["--tolerance", 0.9, "--limit", "throughput=1e9", "--json"]
+    result = tuneship("gate", *words, *limits, cwd=project, code=1).json
+    assert result["evidence"] == "measured"
+    assert [one["outcome"] for one in result["checks"]] == ["fail", "pass"]
