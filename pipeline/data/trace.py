@@ -9,6 +9,7 @@ from pipeline.errors import BadInput
 # As Mooncake's, Azure's and BurstGPT's traces and OpenAI's usage records name them.
 INPUTS = ("inputlength", "inputtokens", "prompttokens", "contexttokens", "requesttokens")
 OUTPUTS = ("outputlength", "outputtokens", "completiontokens", "generatedtokens", "responsetokens")
+SUMMARIES = {"total", "totals", "grandtotal", "subtotal", "sum", "average", "mean"}
 EXPECTED = "input_length and output_length"
 MAX_TOKENS = 2**21
 
@@ -23,7 +24,7 @@ def _has_lengths(names: Iterable[Any]) -> bool:
 
 
 def read_trace(name: str) -> list[tuple[int, int]]:
-    """Requests that failed when they were recorded, and so have no tokens, are left out."""
+    """A spreadsheet's totals are left out, as are requests that failed and so have no tokens."""
     lengths = []
     for place, row in read_rows(name, Columns(_has_lengths, EXPECTED)):
         if isinstance(row, dict) and not any(str(value).strip() for value in row.values()):
@@ -31,6 +32,8 @@ def read_trace(name: str) -> list[tuple[int, int]]:
         if not isinstance(row, dict) or not _has_lengths(row):
             raise BadInput(f"{name}, {place}: expected {EXPECTED}.")
         cells = {_plain(key): str(value).strip() for key, value in row.items()}
+        if SUMMARIES.intersection(map(_plain, cells.values())):
+            continue
         pair = [next(cells[key] for key in keys if key in cells) for keys in (INPUTS, OUTPUTS)]
         counts = [cell.removesuffix(".0") for cell in pair]
         if not all(n.isdecimal() and len(n) < 9 and int(n) <= MAX_TOKENS for n in counts):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.errors import BadInput
 from pipeline.files import read_text
-from pipeline.recipe.schema import Prebuilt, Recipe
+from pipeline.recipe.schema import NAME_PATTERN, Prebuilt, Recipe
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -83,6 +83,8 @@ def validated(kind: type[M], document: Any, origin: str) -> M:
             found = error["input"]
             quoted = isinstance(found, str | int | float) and error["type"] != "value_error"
             problem = error["msg"].removeprefix("Value error, ")
+            if error.get("ctx", {}).get("pattern") == NAME_PATTERN:
+                problem = "Registries take only ASCII letters and digits, and then also . _ and -"
             lines.append(f"{where}: " * bool(where) + problem + f" (found {found!r})" * quoted)
         raise BadInput("\n".join(f"{origin}: {line}" for line in lines)) from None
 

@@ -53,7 +53,8 @@ def _flag_names(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 Lower = BeforeValidator(_lower)
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=96)]
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
+Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=96)]
 Share = Annotated[float, Field(ge=0, le=1)]
 SchemeName = Literal["bf16", "fp8", "fp8-static", "fp8-block", "int8", "awq", "gptq", "gptq8"]
 Format = Literal["compressed-tensors", "native"]

@@ -25,7 +25,7 @@ from pipeline.manifest import (
 )
 from pipeline.manifest.render import command
 from pipeline.manifest.schema import AdapterLineage
-from pipeline.registry.address import for_target
+from pipeline.registry.address import for_target, remote_parts
 from pipeline.registry.operations import add_release
 from pipeline.stages.artifacts import Made, Workshop
 from pipeline.stages.run import Run
@@ -162,8 +162,9 @@ def keep_release(run: Run, manifest: Manifest, sources: Mapping[str, Path]) -> R
 
 
 def publish_to(run: Run, release: Release, target: str) -> None:
+    kind, _ = remote_parts(target) or ("folder", None)
     try:
-        with run.timed("publish"):
+        with run.timed(f"publish ({kind})"):
             published = add_release(release, for_target(target, release.manifest.name))
     except EnvironmentFailure as error:
         again = shlex.join(["tuneship", "publish", str(release.path), target])

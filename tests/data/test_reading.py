@@ -5,6 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from pipeline.data.reading import read_examples
+from pipeline.data.trace import read_trace
 from pipeline.drift.text import build_corpus
 from pipeline.errors import BadInput
 from pipeline.recipe import Calibration, Quality
@@ -52,6 +53,12 @@ def test_a_bad_file_is_named_with_its_line(name, content, cause, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BadInput, match=f"{name}.*{cause}"):
         read_examples(tmp_path / name)
+
+
+def test_a_trace_leaves_out_failed_requests_and_totals(tmp_path):
+    rows = "Requests\ntime;Input Length;Output Length\n1;120;30\n2;15;0\n\n3;7.0;9\nTotal:;142;39\n"
+    (tmp_path / "trace.csv").write_text(rows)
+    assert read_trace(str(tmp_path / "trace.csv")) == [(120, 30), (7, 9)]
 
 
 def test_no_held_out_row_calibrates_even_if_rows_repeat(fine_tune):

@@ -1,5 +1,7 @@
 import json
 import os
+import random
+import shlex
 import subprocess
 
 import jsonschema
@@ -76,3 +78,19 @@ def test_what_may_load_code_needs_consent(tmp_path, tuneship):
     assert needs_consent(release.manifest.profiles[0]) == risky
     refusal = tuneship("serve", release.path, code=2).stderr
     assert "LD_PRELOAD=x.so" in refusal and "add --trust" in refusal
+
+
+def test_seeded_flag_values_survive_storing_and_rendering(tmp_path):
+    dice = random.Random(0)
+    pieces = [*"ab 7'\"$#:;{}[]\\\n%*é中", "no", "null", "1e3"]
+    for seed in range(30):
+        text = "".join(dice.choices(pieces, k=dice.randint(1, 8)))
+        flags = [Flag(name="chat-template", value=text, reason=text)]
+        written = release_in(tmp_path / str(seed), flags=flags, env={})
+        manifest = load_manifest(written.path)
+        assert manifest == written.manifest
+        config, shell = (
+            render(manifest, manifest.profiles[0], kind, tmp_path) for kind in ("config", "shell")
+        )
+        assert yaml.safe_load(config)["chat-template"] == text
+        assert f"--chat-template={text}" in shlex.split(shell)

@@ -1,0 +1,42 @@
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_rules_page_is_current(tuneship):
+    assert (ROOT / "docs/rules.md").read_text() == tuneship("rules").stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, heading in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
+            assert heading in [title.replace(" ", "-") for title in titles]
+
+
+def test_every_option_that_is_shown_exists(tuneship):
+    text = "\n".join(page.read_text() for page in [*PAGES, *(ROOT / "docs/examples").iterdir()])
+    shown = {}
+    for line in re.findall(r"^[ -]*tuneship (\w.*)", text.replace("\\\n", ""), re.MULTILINE):
+        name, *words = shlex.split(line.split(" -- ")[0], comments=True)
+        shown.setdefault(name, set()).update(word for word in words if word.startswith("--"))
+    assert len(shown) > 12
+    for name, options in shown.items():
+        assert options <= set(re.findall(r"--[\w-]+", tuneship(name, "--help").stdout))
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "pipeline", "--help"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "typer" in imported and not imported & {"torch", "prefect", "pydantic", "numpy"}
