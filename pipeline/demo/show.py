@@ -35,7 +35,7 @@ def write_demo(out: Path) -> Path:
             "generations": 2,
             "generation_tokens": 48,
         },
-        "workload": {"objective": "throughput", "output_tokens": 16},
+        "workload": {"objective": "throughput", "output_tokens": 8},
         "tuning": {"flags": False},
     }
     (folder := out / "demo").mkdir(parents=True, exist_ok=True)

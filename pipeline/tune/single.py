@@ -28,7 +28,7 @@ from pipeline.engine.find import find_engine
 from pipeline.engine.install import cache_folder
 from pipeline.engine.server import Launch, Server
 from pipeline.engine.turn import sole_use
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.findings import Finding
 from pipeline.hardware import other_users, this_machine
 from pipeline.manifest import Release
@@ -140,9 +140,12 @@ def _launched(
         with Server(found, launch, server_log("bench")) as server:
             with progress.stage("start vLLM"):
                 server.wait_ready(START_SECONDS)
-            return _measure(
-                server.endpoint, requests, workload, tuning, machine.device.is_cpu, busy
-            )
+            try:
+                return _measure(
+                    server.endpoint, requests, workload, tuning, machine.device.is_cpu, busy
+                )
+            except EnvironmentFailure as error:
+                raise server.explain(error) from None
 
 
 def bench_model(

@@ -79,6 +79,18 @@ def test_a_server_that_dies_gives_the_cause_from_its_log(
     assert "OutOfMemoryError" in Path(report["report"]).read_text()
 
 
+def test_a_server_that_is_killed_under_load_gives_no_figures(merged):
+    words = ["bench", merged, "--input-tokens", "32", "--output-tokens", "8", "--probe-s", "300"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "pipeline", *words], **options) as bench:
+        assert any(line.startswith("measure: started") for line in bench.stderr)
+        _guard, server, *others = psutil.Process(bench.pid).children(recursive=True)
+        server.kill()
+        figures, said = bench.stdout.read(), bench.stderr.read()
+    assert bench.returncode == 4 and "died under load: it was killed" in said and not figures
+    until(lambda: not [p for p in others if p.is_running() and p.status() != "zombie"], 60)
+
+
 def test_a_missing_engine_is_found_before_any_work(project, prefect, tuneship, tmp_path):
     words = ["run", "recipe.yaml", "--out", tmp_path, "--set", "engine.command=/gone/vllm"]
     assert "can't run /gone/vllm" in tuneship(*words, cwd=project, env=prefect, code=4).stdout
