@@ -1,7 +1,11 @@
 """Real servers on loopback, which end with the tests."""
 
 import os
+import select
+import socket
+import socketserver
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
@@ -38,3 +42,25 @@ def running(command, health, log, **env):
         if health:
             until(healthy)
         yield process
+
+
+@contextmanager
+def dropping(host, after):
+    """A way to `host` that hangs up on each connection once it has carried so many bytes."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(tuple(host.split(":"))) as far:
+                other, carried = {self.request: far, far: self.request}, 0
+                while carried < after:
+                    ready = select.select(list(other), [], [])[0][0]
+                    if not (data := ready.recv(4096)):
+                        return
+                    other[ready].sendall(data)
+                    carried += len(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_address[1]}"
+        server.shutdown()

@@ -105,7 +105,11 @@ class Mlflow(Registry):
             {DIGEST: release.digest},
             description=manifest.profiles[0].why,
         )
-        return f"v{version.version}"
+        # MLflow has no conditional create, so of two equal versions the later withdraws.
+        first = next(one.label for one in self.versions() if one.digest == release.digest)
+        if first != f"v{version.version}":
+            self.client.delete_model_version(self.name, version.version)
+        return first
 
     def download(self, label: str, path: str, to: Path) -> None:
         run = self.client.get_model_version(self.name, label[1:]).run_id

@@ -19,16 +19,28 @@ def mlflow_server(tmp_path_factory):
         yield url
 
 
-@pytest.fixture(scope="package")
-def oci_server(tmp_path_factory):
+def docker_registry(home, more=""):
     if not shutil.which("docker-registry"):
         pytest.skip("Debian's docker-registry is not installed")
-    home, host = tmp_path_factory.mktemp("oci"), f"127.0.0.1:{free_port()}"
+    host = f"127.0.0.1:{free_port()}"
     storage = f"storage: {{filesystem: {{rootdirectory: {home}}}}}"
-    (home / "config.yml").write_text(f"version: 0.1\n{storage}\nhttp: {{addr: '{host}'}}\n")
+    (home / "config.yml").write_text(f"version: 0.1\n{storage}\nhttp: {{addr: '{host}'}}\n{more}")
     command = ["docker-registry", "serve", home / "config.yml"]
-    with running(command, f"http://{host}/v2/", home / "log"):
+    with running(command, f"http://{host}/", home / "log"):
         yield host
+
+
+@pytest.fixture(scope="package")
+def oci_server(tmp_path_factory):
+    yield from docker_registry(tmp_path_factory.mktemp("oci"))
+
+
+@pytest.fixture
+def locked_oci_server(tmp_path_factory):
+    """For the user ali, with the password "open sesame"."""
+    home = tmp_path_factory.mktemp("oci")
+    (home / "users").write_text("ali:$2b$04$ILTPtHJK7WAltEW3nfNMhOEJBlfPZkpI24AEItADu.2aPVTNeLVwC")
+    yield from docker_registry(home, f"auth: {{htpasswd: {{realm: test, path: {home}/users}}}}")
 
 
 @pytest.fixture

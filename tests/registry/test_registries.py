@@ -1,4 +1,6 @@
+import base64
 import json
+import os
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ from pipeline.registry import check_access, promote, publish, pull, release_of, 
 from pipeline.registry.address import for_reference
 from pipeline.tether import free_port
 from tests.releases import release_in
+from tests.servers import dropping
 
 
 def digests(address):
@@ -39,6 +42,14 @@ def test_publishers_at_once_lose_nothing(target, tmp_path):
     with ThreadPoolExecutor() as pool:
         published = list(pool.map(lambda release: publish(release.path, target[0]), releases))
     assert [release_of(one.reference).digest for one in published] == [r.digest for r in releases]
+
+
+def test_one_release_from_two_publishers_at_once_is_one_version(target, tmp_path):
+    release = release_in(tmp_path / "release", seed=50)
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(publish, [release.path] * 2, [target[0]] * 2)
+    assert first.reference == second.reference and digests(target[1]) == [release.digest]
+    pull(first.reference, tmp_path / "out").verify()
 
 
 def test_an_interrupted_upload_shows_no_version_and_resumes(target, tmp_path):
@@ -86,6 +97,32 @@ def test_oci_holds_the_modelpack_layout(oci_server, tmp_path):
     kinds = {one["annotations"]["org.cncf.model.filepath"]: one for one in image["layers"]}
     assert image["artifactType"] == "application/vnd.cncf.model.manifest.v1+json"
     assert kinds["bf16/model.safetensors"]["mediaType"].endswith("cncf.model.weight.v1.raw")
+
+
+def test_oci_takes_dockers_login(locked_oci_server, tmp_path, tuneship):
+    release, place = release_in(tmp_path / "release"), f"oci://{locked_oci_server}/acme/bot"
+
+    def publishing(login, code):
+        auths = {locked_oci_server: {"auth": base64.b64encode(login).decode()}}
+        (tmp_path / "config.json").write_text(json.dumps({"auths": auths}))
+        env = os.environ | {"DOCKER_CONFIG": str(tmp_path)}
+        return tuneship("publish", release.path, place, code=code, env=env)
+
+    refusal = publishing(b"ali:open barley", 4).stderr
+    assert "docker login" in refusal and "barley" not in refusal
+    assert place in publishing(b"ali:open sesame", 0).stdout
+
+
+def test_a_dropped_connection_loses_nothing(oci_server, tmp_path):
+    release = release_in(tmp_path / "release", seed=7)
+    with dropping(oci_server, after=100_000) as host:
+        with pytest.raises(EnvironmentFailure, match=host):
+            publish(release.path, f"oci://{host}/acme/dropped")
+        assert digests(f"oci://{oci_server}/acme/dropped") == []
+        publish(release.path, f"oci://{oci_server}/acme/dropped")
+        with pytest.raises(EnvironmentFailure, match=host):
+            pull(f"oci://{host}/acme/dropped", tmp_path / "out")
+    assert not list(tmp_path.glob("*out*"))
 
 
 def test_a_hub_repo_is_private_and_has_a_card(hub, tmp_path, monkeypatch):
