@@ -1,0 +1,127 @@
+"""What the race decides for a 7B on a GPU, between its measurements. No server is started."""
+
+import json
+
+import pytest
+
+from benchmarks.shape import SEVEN_B
+from pipeline.bench.requests import Request
+from pipeline.bench.stats import over_rounds
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.engine.find import Engine
+from pipeline.engine.flag_table import refuse_invalid_flags
+from pipeline.hardware import GIB, Machine, device_named
+from pipeline.manifest import Flag, load_manifest
+from pipeline.plan import Setup, plan_for
+from pipeline.recipe import load_recipe
+from pipeline.tune.course import Course, Entry, Outcome, Trial
+from pipeline.tune.heat import groups
+from pipeline.tune.proposals import first_trials, next_trials
+from pipeline.tune.ranking import ranked, why_it_won, why_none_won
+from pipeline.tune.settings import flags_of
+from tests.releases import FORMAT_1
+
+LAYOUTS = {
+    "bf16": None,
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic"},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
+}
+DRIFT = {"bf16": 0, "fp8": 0.01, "awq": 0.05}
+STEADY = [1, 1.004, 0.996]
+
+
+@pytest.fixture
+def course(tmp_path):
+    def make(gpu="H200", tokens=1024, **keys):
+        recipe = load_recipe({"name": "bot", "base": "acme/base", **keys})
+        device, entries = device_named(gpu), {}
+        for name, layout in LAYOUTS.items():
+            (folder := tmp_path / name).mkdir(exist_ok=True)
+            config = SEVEN_B | ({"quantization_config": layout} if layout else {})
+            (folder / "config.json").write_text(json.dumps(config))
+            setup = Setup(device, "0.26.0", recipe.target.count)
+            planned = plan_for(Checkpoint(folder).config, setup, ["bf16"]).candidates[0]
+            entries[name] = Entry(name, folder, name, planned, DRIFT[name])
+        engine = Engine(command=("vllm",), version="0.26.0", origin="installed")
+        machine = Machine(device=device, count=recipe.target.count)
+        requests = [Request(prompt=[5] * tokens, output_tokens=128)]
+        return Course(recipe, engine, machine, entries, requests, None, None, tmp_path)
+
+    return make
+
+
+def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, **server):
+    own, rounds = load_manifest(FORMAT_1).profiles[0].measured, [speed * one for one in noise]
+    figures = own.figures.model_copy(
+        update={"server": own.figures.server.model_copy(update=server)}
+    )
+    changes = {"score": over_rounds(rounds), "rounds": rounds, "meets_slo": meets_slo}
+    measured = own.model_copy(update=changes | {"figures": figures, "curve": []})
+    flags = [Flag(name=name, value=value, reason="") for name, value in dict(tuned).items()]
+    return Outcome(trial=Trial(entry=entry, tuned=flags), measured=measured)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "workload", "expected"),
+    [
+        ("H200", {"objective": "latency"}, ["awq linear-backend=marlin"]),
+        ("H200", {"objective": "throughput"}, ["fp8 kv-cache-dtype=fp8"]),
+        ("A10", {"objective": "latency"}, []),
+    ],
+)
+def test_the_plan_chooses_the_first_trials(gpu, workload, expected, course):
+    labels = [trial.label for trial in first_trials(course(gpu, workload=workload))]
+    assert labels == [*LAYOUTS, *expected]
+
+
+@pytest.mark.parametrize(
+    ("settings", "seen", "flag"),
+    [
+        ({"gpu": "A10"}, {"preemptions": 3}, "kv-cache-dtype"),
+        ({"gpu": "A10"}, {"preemptions": 3}, "gpu-memory-utilization"),
+        ({}, {}, "max-num-batched-tokens"),
+        ({"gpu": "A10", "workload": {"concurrency": 512}}, {}, "max-num-seqs"),
+        ({"gpu": "4090", "target": {"count": 2}}, {}, "data-parallel-size"),
+        ({"data": "a.jsonl", "workload": {"objective": "latency"}}, {}, "speculative-config"),
+        ({"tokens": 4096}, {"prefix_hit_share": 0}, "enable-prefix-caching"),
+    ],
+)
+def test_the_bottleneck_chooses_the_next_once(settings, seen, flag, course):
+    def proposed(trials):
+        return [one.name for trial in trials for one in trial.tuned]
+
+    own, leader = course(**settings), outcome("awq", **seen)
+    trials = next_trials(own, leader, [])
+    assert flag in proposed(trials) and not next_trials(own, leader, trials)
+    for trial in trials:
+        for vllm in ("0.26.0", "0.35.0"):
+            refuse_invalid_flags({one.name: one.value for one in flags_of(own, trial)}, vllm)
+    pinned = course(**settings, engine={"flags": {flag: 1}})
+    assert flag not in proposed(next_trials(pinned, leader, []))
+
+
+@pytest.mark.parametrize(
+    ("rival", "winner", "why"),
+    [
+        (outcome("awq", 1100), "awq", "highest throughput"),
+        (outcome("awq", 1050, noise=[0.85, 1.15, 1]), "fp8", "drifts less"),
+        (outcome("fp8", 1010, tuned={"max-num-seqs": 64}), "fp8", "keeps more defaults"),
+        (outcome("awq", 2000, meets_slo=False), "fp8", "only candidate"),
+    ],
+)
+def test_a_gain_must_beat_the_noise(rival, winner, why, course):
+    own, outcomes = course(), [rival, outcome("fp8")]
+    best = ranked(own, outcomes)[0]
+    assert best.trial.label == winner and why in why_it_won(own, best, outcomes)
+
+
+def test_a_missed_slo_says_what_the_card_cannot_do(course):
+    own = course("A10", workload={"slo": {"ttft_ms": 50, "tpot_ms": 2}})
+    why = why_none_won(own, [outcome("awq", meets_slo=False)])
+    assert "awq came closest" in why and "peak arithmetic" in why and "full bandwidth" in why
+
+
+@pytest.mark.parametrize(("room", "sizes"), [(74, [4]), (44, [2, 2]), (21, [1, 1, 1, 1])])
+def test_servers_share_a_card_as_far_as_it_holds_them(room, sizes, course):
+    own = course()
+    assert [*map(len, groups(own, first_trials(own), room * GIB, 8))] == sizes
