@@ -66,7 +66,7 @@ def _cut(rows: Sequence[Row], lengths: Sequence[tuple[int, int]], shared: int) -
 
 def random_text(vocabulary: int | None) -> list[Row]:
     """For want of real text. Special tokens lie at either end of a vocabulary."""
-    size = vocabulary or 1000
+    size = vocabulary or 512  # then the ids stay below 256, and every tokenizer has that many
     return [
         Row(tokens=random.Random(0).choices(range(size // 4, size // 2), k=8192), prompt_length=1)
     ]

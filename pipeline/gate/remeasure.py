@@ -95,7 +95,7 @@ def in_turns(
     """All get the first one's workload. Who goes first alternates, so a trend favours neither."""
     profile = contenders[0][1]
     sizes = [
-        Checkpoint(release.folder / own.weights).config.get("vocab_size", 1000)
+        Checkpoint(release.folder / own.weights).config.get("vocab_size", 0)
         for release, own in contenders
     ]
     requests = stand_ins(profile.lengths, min(sizes))
