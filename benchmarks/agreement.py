@@ -21,7 +21,7 @@ from pipeline.hardware import this_machine
 from pipeline.manifest.serve import serve
 from pipeline.recipe import Slo, Workload
 from pipeline.registry import release_of
-from pipeline.tune.single import server_log
+from pipeline.tune.single import UNKNOWN_CONTEXT, server_log
 
 METRICS = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms")
 
@@ -55,7 +55,7 @@ def compare(given: argparse.Namespace) -> None:
     model = release.folder / release.manifest.profile(None, this_machine().device.name).weights
     workload = Workload(input_tokens=given.input_tokens, output_tokens=given.output_tokens)
     text = random_text(Checkpoint(model).config.get("vocab_size"))
-    requests, pairs = build_requests(workload, text, 2**21), []
+    requests, pairs = build_requests(workload, text, UNKNOWN_CONTEXT), []
     with serve(release, server_log("agreement"), port=0) as server:
         warm_up(server.endpoint, requests, given.streams)
         for seed in range(given.rounds):

@@ -14,13 +14,11 @@ import yaml
 
 from pipeline.gate.judge import OBJECTIVES, against_baseline
 from pipeline.gate.remeasure import in_turns, running
-from pipeline.gate.step import PROBE_SECONDS, ROUNDS
+from pipeline.gate.step import PROBE_SECONDS, ROUNDS, TOLERANCE
 from pipeline.hardware import this_machine
 from pipeline.manifest import Flag
 from pipeline.recipe import Tuning
 from pipeline.registry import release_of
-
-TOLERANCE = 0.05
 
 
 def count(given: argparse.Namespace) -> None:

@@ -82,6 +82,11 @@ def _whole(probe: Probe) -> Probe:
     return probe
 
 
+def _settling_seconds(figures: Figures) -> float:
+    """A queue needs time to show."""
+    return 2 * figures.end_to_end.mean / 1000 if figures.end_to_end else 0
+
+
 @dataclass
 class Field:
     """What the servers in one race know of each other."""
@@ -176,7 +181,7 @@ class Meter:
             )
         full = summarize([_whole(self._probe(None, 0, 0))], self.workload.slo, streams=self.streams)
         assert full.end_to_end
-        settled = 2 * full.end_to_end.mean / 1000  # a queue needs time to show
+        settled = _settling_seconds(full)
         rate, low, high, held = 0.8 * full.requests_per_s, 0.0, math.inf, None
         for _ in range(GOODPUT_PROBES):
             yield
@@ -203,7 +208,7 @@ class Meter:
     def confirm_goodput(self, found: Measurement) -> Turns[Measurement]:
         """A search picks lucky probes, so hold its rate for all the rounds, or step down."""
         rate, high, slo = found.score.value, found.score.high, self.workload.slo
-        settled = 2 * found.figures.end_to_end.mean / 1000 if found.figures.end_to_end else 0
+        settled = _settling_seconds(found.figures)
         for _ in range(GOODPUT_PROBES // 2):
             before, probes = self._counters(), []
             for turn in range(self.tuning.rounds):
@@ -227,8 +232,7 @@ class Meter:
     def goodput_by_round(self, known: Measurement) -> Turns[Measurement]:
         """A goodput for each round, so that two servers pair up. Figures are at `known`'s rate."""
         start, slo = known.score.value, self.workload.slo
-        settled = 2 * known.figures.end_to_end.mean / 1000 if known.figures.end_to_end else 0
-        arrivals = start * max(settled, self._open_seconds(start))
+        arrivals = start * max(_settling_seconds(known.figures), self._open_seconds(start))
         at_start, found = list[Probe](), list[float]()
 
         def strain_at(turn: int, rate: float) -> float:

@@ -18,7 +18,7 @@ from pipeline.recipe import Tuning
 from pipeline.registry import NotPublished, manifest_of, promote, release_of
 from pipeline.registry.operations import reference_in, refuse_bad_alias
 
-ROUNDS, PROBE_SECONDS = 8, 3.0
+ROUNDS, PROBE_SECONDS, TOLERANCE = 8, 3.0, 0.05
 # Prompts from fresh training data never have quite the same lengths.
 LENGTH_TOLERANCE = 0.1
 
@@ -62,7 +62,7 @@ def gate(
     baseline: str | Path | None = None,
     limits: Mapping[str, float] | None = None,
     compare: Sequence[str] = (),
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     measure: bool = False,
     rounds: int = ROUNDS,
     probe_s: float = PROBE_SECONDS,
