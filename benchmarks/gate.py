@@ -1,9 +1,9 @@
 """Counts the gate's verdicts on a release against itself, and against a slowed copy.
 
-    python -m benchmarks.gate RELEASE [--slow max-num-seqs=52] [--times 20]
+    python -m benchmarks.gate RELEASE [--slow long-prefill-token-threshold=48]...
 
-Two servers start once, and each comparison measures them afresh. `--slow` gives one of them a flag
-that really slows it; the last line says by how much.
+The servers start once, and each comparison measures two of them afresh. Each `--slow` flag gets a
+server and one trial, and the one whose slowdown is nearest to 12.5% is then counted.
 """
 
 import argparse
@@ -12,39 +12,54 @@ from collections import Counter
 
 import yaml
 
-from pipeline.gate.judge import OBJECTIVES, against_baseline
+from pipeline.gate.judge import OBJECTIVES, Check, against_baseline
 from pipeline.gate.remeasure import in_turns, running
 from pipeline.gate.step import PROBE_SECONDS, ROUNDS, TOLERANCE
 from pipeline.hardware import this_machine
-from pipeline.manifest import Flag
+from pipeline.manifest import Flag, Profile
 from pipeline.recipe import Tuning
 from pipeline.registry import release_of
+
+WANTED_SLOWDOWN = 0.125
+
+
+def slowed(profile: Profile, setting: str) -> Profile:
+    name, _, value = setting.partition("=")
+    slow = Flag(name=name, value=yaml.safe_load(value), reason="A known slowdown.")
+    return profile.model_copy(update={"flags": [*profile.flags, slow]})
 
 
 def count(given: argparse.Namespace) -> None:
     release = release_of(given.release)
-    ours = theirs = release.manifest.profile(None, this_machine().device.name)
-    if given.slow:
-        name, _, value = given.slow.partition("=")
-        slow = Flag(name=name, value=yaml.safe_load(value), reason="A known slowdown.")
-        ours = theirs.model_copy(update={"flags": [*theirs.flags, slow]})
-    contenders, outcomes, ratios = [(release, ours), (release, theirs)], Counter[str](), []
+    profile = release.manifest.profile(None, this_machine().device.name)
+    names = ["the baseline", "itself", *given.slow]
+    profiles = [profile, profile, *(slowed(profile, setting) for setting in given.slow)]
     tuning = Tuning(rounds=given.rounds, probe_s=given.probe_s)
-    with running(contenders, None, trust=False) as servers:
-        for _ in range(given.times):
-            new, old = in_turns(contenders, servers, tuning)
+    with running([(release, one) for one in profiles], None, trust=True) as servers:
+
+        def compare(at: int) -> tuple[Check, float]:
+            pair = [(release, profiles[at]), (release, profile)]
+            new, old = in_turns(pair, [servers[at], servers[0]], tuning)
             check = against_baseline(OBJECTIVES[new.objective], new, old, TOLERANCE, paired=True)
-            outcomes[check.outcome] += 1
-            ratios.append(new.merit / old.merit)
-            print(check.outcome, check.detail, flush=True)
-    print(dict(outcomes), f"at a mean change of {statistics.fmean(ratios) - 1:+.1%}")
+            print(names[at], check.outcome, check.detail, flush=True)
+            return check, old.merit / new.merit - 1
+
+        def tally(at: int, times: int) -> None:
+            checks, slowdowns = zip(*(compare(at) for _ in range(times)), strict=True)
+            outcomes = dict(Counter(check.outcome for check in checks))
+            print(f"{names[at]}: {outcomes}, {statistics.fmean(slowdowns):+.1%} slower", flush=True)
+
+        if given.slow:
+            tally(
+                min(range(2, len(names)), key=lambda at: abs(compare(at)[1] - WANTED_SLOWDOWN)), 10
+            )
+        tally(1, 20)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release")
-    parser.add_argument("--slow", metavar="FLAG=VALUE")
-    parser.add_argument("--times", type=int, default=20)
+    parser.add_argument("--slow", metavar="FLAG=VALUE", action="append", default=[])
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--probe-s", type=float, default=PROBE_SECONDS)
     count(parser.parse_args())

@@ -4,6 +4,7 @@ python -m benchmarks.quantize MODEL TEXT gptq awq fp8 [--defaults] [--together] 
 """
 
 import argparse
+import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +12,15 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks.apart import measure
+from pipeline.checkpoint.compute import TORCH_ENV, Compute
 
 IMPORTS = ["pipeline.quantize.compress", "pipeline.quantize.export"]
-HELD_OUT = 16
+HELD_OUT = 32
 
 
 def quantize(given: argparse.Namespace, scheme: str, out: Path) -> dict[str, float]:
     import torch
 
-    from pipeline.checkpoint.compute import Compute
     from pipeline.checkpoint.loading import load_model, place
     from pipeline.checkpoint.tokenizer import load_tokenizer
     from pipeline.drift.logits import compare
@@ -31,12 +32,12 @@ def quantize(given: argparse.Namespace, scheme: str, out: Path) -> dict[str, flo
     compute = Compute(max_bytes=given.max_memory_gib and int(given.max_memory_gib * 2**30))
     job = Job(scheme=scheme, group_size=given.group_size, fast=not given.defaults)
     figures = {"seconds": quantize_into(given.model, job, windows, out, compute).seconds}
-    if torch.cuda.is_available():
-        figures["peak_gpu_gib"] = torch.cuda.max_memory_reserved() / 2**30
     if given.drift:
         pair = (place(load_model(folder, compute), compute, 0.5) for folder in (given.model, out))
         rows = [held[at : at + 512] for at in range(0, len(held), 512)]
         figures["kl"] = compare(*pair, rows, "drift").kl_mean
+    if torch.cuda.is_available():
+        figures["peak_gpu_gib"] = torch.cuda.max_memory_reserved() / 2**30
     return figures
 
 
@@ -53,6 +54,7 @@ if __name__ == "__main__":
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--length", type=int, default=2048)
     given, started = parser.parse_args(), time.monotonic()
+    os.environ.update(TORCH_ENV)
 
     def one(scheme: str) -> None:
         with tempfile.TemporaryDirectory() as out:

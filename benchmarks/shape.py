@@ -38,7 +38,7 @@ def write_shape(folder: Path, layers: int, tokenizer: str) -> None:
     base.mkdir(parents=True)
     adapter.mkdir()
     (base / "config.json").write_text(json.dumps(SEVEN_B | {"num_hidden_layers": layers}))
-    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(base)
+    (words := AutoTokenizer.from_pretrained(tokenizer)).save_pretrained(base)
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base))
     shapes = {name: tensor.shape for name, tensor in empty.state_dict().items()}
@@ -47,6 +47,8 @@ def write_shape(folder: Path, layers: int, tokenizer: str) -> None:
 
     def values(name: str, *shape: int) -> torch.Tensor:
         noise = 0.02 * torch.randn(shape, device=device, dtype=torch.bfloat16)
+        if name == "lm_head.weight":  # so that it writes only tokens that the tokenizer has
+            noise[len(words) :] = 0
         return (noise + 1 if "norm" in name else noise).cpu()
 
     homes, filled, total = {}, 0, sum(shape.numel() for shape in shapes.values())

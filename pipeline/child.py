@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar, cast
 
 from pipeline import progress
+from pipeline.checkpoint.compute import TORCH_ENV
 from pipeline.errors import EnvironmentFailure, TuneshipError
 from pipeline.tether import Tethered
 
@@ -40,7 +41,8 @@ class Children:
             request.flush()
             command = [sys.executable, "-P", "-m", "pipeline.child", request.name]
             paths = os.pathsep.join(str(Path(path).resolve()) for path in sys.path)
-            with Tethered(command, os.environ | {"PYTHONPATH": paths}, log, pipe=True) as child:
+            env = TORCH_ENV | os.environ | {"PYTHONPATH": paths}
+            with Tethered(command, env, log, pipe=True) as child:
                 self._running.add(child)
                 try:
                     if self.stopped:

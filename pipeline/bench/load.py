@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import statistics
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -43,7 +44,7 @@ class Sample:
 class Probe:
     samples: list[Sample]
     seconds: float
-    loaded_seconds: float  # until the load began to drain
+    loaded_seconds: float  # in a closed loop, how long the mean stream lasted
     client_load: float  # the share of one core that the generator used
 
 
@@ -143,15 +144,20 @@ def _probe(
 def closed_loop(
     endpoint: Endpoint, requests: Sequence[Request], streams: int, seconds: float, seed: int = 0
 ) -> Probe:
-    """Each stream sends its next request when the last has ended, and sends at least one."""
+    """Each stream sends its next request when the last has ended, and sends at least one.
+
+    Requests of one length move in waves, prefill and then decode. A probe ends on a whole number of
+    them, as its figures would otherwise depend on where in a wave its time ran out.
+    """
 
     async def stream(sender: _Sender) -> float:
-        while not (await sender.send(sender.now())).error and sender.now() < seconds:
-            pass
+        while not (await sender.send(sender.now())).error:
+            if sender.now() >= seconds and len(sender.samples) % streams == 0:
+                break
         return sender.now()
 
     async def drive(sender: _Sender) -> float:
-        return min(await asyncio.gather(*(stream(sender) for _ in range(streams))))
+        return statistics.fmean(await asyncio.gather(*(stream(sender) for _ in range(streams))))
 
     return _probe(endpoint, requests, seed, drive)
 

@@ -22,7 +22,10 @@ Turns = Generator[None, None, T]  # yields between probes
 
 WARM_UP_TOKENS = 16
 GOODPUT_PRECISION = 1.06
+GOODPUT_STRIDE = 1.25
 GOODPUT_PROBES = 12
+LEAST_GAIN = 1.02
+KEPT_SHARE = 0.75  # of the best rival's score in a round
 UNITS = {"throughput": "tokens/s", "latency": "ms a request", "goodput": "requests/s"}
 
 
@@ -83,8 +86,8 @@ def _whole(probe: Probe) -> Probe:
 
 
 def _settling_seconds(figures: Figures) -> float:
-    """A queue needs time to show."""
-    return 2 * figures.end_to_end.mean / 1000 if figures.end_to_end else 0
+    """A batch fills for as long as its requests last, and only then shows how slow it is."""
+    return 2 * figures.end_to_end.p95.value / 1000 if figures.end_to_end else 0
 
 
 @dataclass
@@ -102,7 +105,7 @@ class Meter:
     tuning: Tuning
     streams: int
     seed: int = 0
-    keep: float = 0.75  # it is dropped on falling below this share of the best rival
+    droppable: bool = True  # once a rival has clearly beaten it
     curve: list[Figures] = field(default_factory=list)
     kv_use: list[float] = field(default_factory=list)
 
@@ -157,15 +160,20 @@ class Meter:
             if rivals and result.meets_slo:
                 rivals.best = max(rivals.best, result.merit)
             yield
-            if rivals and result.merit < self.keep * rivals.best:
+            if rivals and self.droppable and result.merit < KEPT_SHARE * rivals.best:
                 break
         return result
 
     def _try_rate(self, rate: float, least_seconds: float) -> Figures:
-        before = self._counters()
-        probe = self._probe(rate, max(least_seconds, self._open_seconds(rate)), 0)
-        self.curve.append(self._figures([_whole(probe)], rate, before))
-        return self.curve[-1]
+        """A short probe can show that a rate fails, and only a settled one that it holds."""
+        seconds = max(least_seconds, self._open_seconds(rate))
+        while True:
+            before = self._counters()
+            figures = self._figures([_whole(self._probe(rate, seconds, 0))], rate, before)
+            if not self._holds(figures) or seconds >= 0.8 * _settling_seconds(figures):
+                self.curve.append(figures)
+                return figures
+            seconds = _settling_seconds(figures)
 
     def goodput(self, rivals: Field | None) -> Turns[Measurement]:
         """Bracket the highest rate that holds the SLO, then bisect. The interval is the bracket."""
@@ -180,27 +188,27 @@ class Meter:
                 objective="goodput", score=score, meets_slo=False, figures=alone, curve=self.curve
             )
         full = summarize([_whole(self._probe(None, 0, 0))], self.workload.slo, streams=self.streams)
-        assert full.end_to_end
         settled = _settling_seconds(full)
         rate, low, high, held = 0.8 * full.requests_per_s, 0.0, math.inf, None
         for _ in range(GOODPUT_PROBES):
             yield
-            bar = self.keep * rivals.best if rivals else 0
+            bar = rivals.best / LEAST_GAIN if rivals and self.droppable else 0
             if high <= max(bar, low * GOODPUT_PRECISION, alone.requests_per_s / 8):
                 break
             figures = self._try_rate(rate, settled)
             if self._holds(figures):
                 low, held = rate, figures
+                settled = max(settled, 1.25 * _settling_seconds(figures))  # the next rate is higher
             else:
                 high = rate
             if rivals:
                 rivals.best = max(rivals.best, low)
-            rate = low * 1.3 if math.isinf(high) else math.sqrt(low * high) or high / 1.6
+            rate = low * GOODPUT_STRIDE if math.isinf(high) else math.sqrt(low * high) or high / 1.6
         return Measurement(
             objective="goodput",
             score=Estimate(value=low, low=low, high=None if math.isinf(high) else high),
             meets_slo=held is not None,
-            complete=high > bar or math.isinf(high),
+            complete=high > bar or high <= low * GOODPUT_PRECISION,
             figures=held or self.curve[-1],
             curve=self.curve,
         )
@@ -216,7 +224,11 @@ class Meter:
                     _whole(self._probe(rate, max(settled, self._open_seconds(rate)), turn))
                 )
                 yield
-            if self._holds(figures := self._figures(probes, rate, before)):
+                figures = self._figures(probes, rate, before)
+                missed = (1 - figures.attainment) * (turn + 1) / self.tuning.rounds
+                if missed > 1 - slo.attainment and not self._holds(figures):  # past mending
+                    break
+            if self._holds(figures):
                 break
             rate, high = rate / GOODPUT_PRECISION, rate
         held = self._holds(figures)

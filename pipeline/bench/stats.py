@@ -41,9 +41,7 @@ class Figures(Record):
     failures: int
     first_failure: str | None = None
     requests_per_s: float
-    tokens_per_s: (
-        Estimate  # output tokens, while the whole load was on; the interval is over rounds
-    )
+    tokens_per_s: Estimate  # output tokens; the interval is over rounds
     ttft: Latency | None
     tpot: Latency | None
     itl: Latency | None
@@ -104,15 +102,8 @@ def meets(sample: Sample, slo: Slo) -> bool:
 
 
 def tokens_per_s(probe: Probe) -> float:
-    """The drain at a probe's end is left out: it says more about the probe than the server."""
-    tokens = sum(
-        sample.tokens
-        * bisect.bisect_right(sample.chunks, probe.loaded_seconds)
-        / len(sample.chunks)
-        for sample in probe.samples
-        if not sample.error
-    )
-    return tokens / probe.loaded_seconds
+    """Waiting for the longest answer at a probe's end says more of the probe than of the server."""
+    return sum(sample.tokens for sample in probe.samples if not sample.error) / probe.loaded_seconds
 
 
 def round_figures(probe: Probe) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Checkpoints as transformers models, on the best device that holds them."""
 
 import copy
+import gc
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +41,7 @@ def device_for(compute: Compute) -> torch.device:
 
 def room(compute: Compute) -> int:
     """Bytes that this process can still take on the GPU."""
+    gc.collect()  # an offloaded model's hooks keep it alive
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info()[0]
     return (

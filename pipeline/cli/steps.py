@@ -1,10 +1,12 @@
 """One step of the flow at a time."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from pipeline.checkpoint.compute import TORCH_ENV
 from pipeline.cli.frame import RemoteCode, Reply, given
 from pipeline.errors import BadInput
 
@@ -205,6 +207,7 @@ def quantize(
         general_share=general_share,
         kv_scales=kv_scales,
     )
+    os.environ.update(TORCH_ENV | os.environ)
     made = quantize(
         model,
         scheme.lower(),

@@ -1,8 +1,10 @@
 """Recorded requests, as lengths in tokens."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
+from pipeline import progress
 from pipeline.data.reading import Columns, read_rows
 from pipeline.errors import BadInput
 
@@ -23,6 +25,16 @@ def _has_lengths(names: Iterable[Any]) -> bool:
     return bool(plain.intersection(INPUTS) and plain.intersection(OUTPUTS))
 
 
+def _count(cell: str) -> int | None:
+    try:
+        number = float(cell)
+    except ValueError:
+        return None
+    # 1.200 is twelve hundred in half the world, and no whole number in the rest.
+    whole = number.is_integer() and not re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell)
+    return int(number) if whole and 0 <= number <= MAX_TOKENS else None
+
+
 def read_trace(name: str) -> list[tuple[int, int]]:
     """A spreadsheet's totals are left out, as are requests that failed and so have no tokens."""
     lengths = []
@@ -32,17 +44,18 @@ def read_trace(name: str) -> list[tuple[int, int]]:
         if not isinstance(row, dict) or not _has_lengths(row):
             raise BadInput(f"{name}, {place}: expected {EXPECTED}.")
         cells = {_plain(key): str(value).strip() for key, value in row.items()}
-        if SUMMARIES.intersection(map(_plain, cells.values())):
-            continue
         pair = [next(cells[key] for key in keys if key in cells) for keys in (INPUTS, OUTPUTS)]
-        counts = [cell.removesuffix(".0") for cell in pair]
-        if not all(n.isdecimal() and len(n) < 9 and int(n) <= MAX_TOKENS for n in counts):
+        if _plain(label := next(filter(None, cells.values()), "")) in SUMMARIES:
+            progress.log.info("%s, %s: left out, as it is labelled %r.", name, place, label)
+            continue
+        inputs, outputs = map(_count, pair)
+        if inputs is None or outputs is None:
             raise BadInput(
                 f"{name}, {place}: expected whole numbers of tokens up to {MAX_TOKENS}, and found "
                 f"{pair[0]!r} and {pair[1]!r}."
             )
-        if all(map(int, counts)):
-            lengths.append((int(counts[0]), int(counts[1])))
+        if inputs and outputs:
+            lengths.append((inputs, outputs))
     if not lengths:
         raise BadInput(f"{name} holds no requests.")
     return lengths

@@ -56,7 +56,7 @@ def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     ).submit()
     answering = as_task(
         "reference answers", partial(tuned.reference_of, run, model, corpus)
-    ).submit()
+    ).submit(wait_for=[verifying])  # both are short, and leave the quantizers their memory
     if not run.slots.shares:  # steps go one at a time, so those that can end the run go first
         verifying.result(), answering.result()
     making = [

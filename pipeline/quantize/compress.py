@@ -37,13 +37,15 @@ from pipeline.checkpoint.loading import (
 )
 from pipeline.checkpoint.tokenizer import load_tokenizer
 from pipeline.data.corpus import Tokens
-from pipeline.quantize.job import BATCH_TOKENS, Job, resident_bytes
+from pipeline.quantize.hessians import half_precision_hessians
+from pipeline.quantize.job import BATCH_TOKENS, Job, calibration_bytes, resident_bytes
 from pipeline.quantize.modifiers import modifiers
 
 FALLBACKS = re.compile(
     r"Hessian inversion failed|Skipping (smooth_layer|SmoothQuant|\S+ for mapping)"
 )
-CPU_BATCH_TOKENS = 2048
+SMALL_BATCH_TOKENS = 2048
+VISITING_SHARE = 0.2  # of the weights: the embeddings, and a layer with its copies
 
 
 @contextmanager
@@ -107,13 +109,16 @@ def compress(
     device, tokens = device_for(compute), sum(map(len, text))
     model = _load(source, device, compute.trust_remote_code)
     on_gpu = device.type == "cuda"
-    roomy = on_gpu and room(compute) >= resident_bytes(source, job, tokens)
+    free = room(compute) if on_gpu else 0
+    # Short of room, the weights leave the GPU first, and then the activations.
+    roomy = free >= calibration_bytes(source, job, tokens) + VISITING_SHARE * source.weights_bytes
     options: dict[str, Any] = {}
-    if roomy and job.fast:
+    if job.fast and free >= resident_bytes(source, job, tokens):
         model.to(device)
+    if job.fast and roomy:
         options["sequential_offload_device"] = str(device)
     if text:
-        budget = CPU_BATCH_TOKENS if not on_gpu else BATCH_TOKENS if roomy else 1
+        budget = BATCH_TOKENS if roomy else SMALL_BATCH_TOKENS
         size = max(1, budget // len(text[0])) if job.fast else 1
         rows: Any = [{"input_ids": torch.tensor(window)} for window in text]
         options["dataset"] = DataLoader(rows, batch_size=size)
@@ -130,6 +135,8 @@ def compress(
         elif job.fast:
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")  # TF32
+            if torch.cuda.get_device_capability(device) >= (8, 0):
+                stack.enter_context(half_precision_hessians())
         oneshot(
             model=model,
             processor=load_tokenizer(source.folder, compute.trust_remote_code),

@@ -79,6 +79,11 @@ class Artifact(Record):
 
 def resident_bytes(model: Checkpoint, job: Job, tokens: int) -> int:
     """GPU memory that lets the weights and all activations stay there."""
+    return int(1.2 * model.weights_bytes) + calibration_bytes(model, job, tokens)
+
+
+def calibration_bytes(model: Checkpoint, job: Job, tokens: int) -> int:
+    """The same without the weights."""
     hidden = model.config.get("hidden_size", 4096)
     widest = model.config.get("intermediate_size", 4 * hidden)
     experts = (
@@ -89,4 +94,4 @@ def resident_bytes(model: Checkpoint, job: Job, tokens: int) -> int:
     hessians = (
         4 * (5 * widest**2 + experts + 8 * hidden * widest) * (job.scheme not in ("awq", "fp8"))
     )
-    return int(1.2 * model.weights_bytes + activations + batch + hessians + 2 * GIB)
+    return int(activations + batch + hessians + 2 * GIB)

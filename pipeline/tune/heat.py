@@ -62,7 +62,7 @@ def _turns(
         course.streams,
         FRESH_SEED * confirming,
     )
-    meter.keep *= trial != BASELINE  # which is measured in full, however slow
+    meter.droppable = trial != BASELINE  # which is measured in full, however slow
     try:
         outcome = outcome.model_copy(
             update={"startup": server.wait_ready(recipe.engine.start_timeout_s)}

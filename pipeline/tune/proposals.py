@@ -1,5 +1,6 @@
 """Which flags are worth a server's start: first by the plan, then by what was measured."""
 
+import math
 from collections.abc import Iterator
 
 from packaging.version import Version
@@ -8,10 +9,13 @@ from pipeline.checkpoint.layout import read_layout
 from pipeline.engine.versions import NEWEST
 from pipeline.manifest import Flag
 from pipeline.plan import Setup, plan_for
-from pipeline.plan.memory import batch_defaults
+from pipeline.plan.memory import batch_defaults, prefill_floor
+from pipeline.plan.shape import shape_of
 from pipeline.tune.course import Course, Outcome, Trial
 
 FEW_STREAMS = 8
+LEAST_BUDGET = 1024  # smaller steps leave the matrix units idle
+SHORT_STEP_MS = 20
 NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 4,
@@ -34,6 +38,24 @@ def _is_light(course: Course) -> bool:
     return course.recipe.workload.goal != "goodput" and course.streams <= FEW_STREAMS
 
 
+def _token_budget(course: Course, name: str) -> Iterator[list[Flag]]:
+    """For a load whose prompts, arriving together, fill more than one step."""
+    lengths, (budget, sequences) = course.lengths, batch_defaults(course.machine.device)
+    if _is_light(course) or lengths.input_tokens * course.streams <= budget:
+        return
+    even = course.streams * lengths.mean / lengths.output_tokens
+    smaller = max(LEAST_BUDGET, sequences, 2 ** math.ceil(math.log2(even)))
+    config = course.entries[name].config
+    shape = shape_of(config, course.recipe.target.count)
+    floor = shape and prefill_floor(shape, read_layout(config), course.machine.device, budget)
+    if floor and floor < SHORT_STEP_MS:
+        why = "A full step is so short that the work between steps counts."
+        yield _flag("max-num-batched-tokens", 2 * budget, why)
+    elif smaller < budget:
+        why = "Prompts spread over more steps, which read the weights for decoding anyway."
+        yield _flag("max-num-batched-tokens", smaller, why)
+
+
 def _by_plan(course: Course, name: str) -> Iterator[list[Flag]]:
     entry = course.entries[name]
     if not (layout := read_layout(entry.config)):
@@ -52,7 +74,10 @@ def _by_plan(course: Course, name: str) -> Iterator[list[Flag]]:
         )
     attention_heavy = not _is_light(course) and course.lengths.mean >= 512
     if layout.activations and attention_heavy and course.machine.device.capability >= 89:
-        yield from _fp8_kv(course, name, "Each step of a large batch reads the whole KV cache.")
+        # The likely leader. Its next trial starts now too, which saves a heat.
+        for cache in _fp8_kv(course, name, "Each step of a large batch reads the whole KV cache."):
+            yield cache
+            yield from (cache + budget for budget in _token_budget(course, name))
 
 
 def _by_measurement(course: Course, leader: Outcome) -> Iterator[list[Flag]]:
@@ -100,18 +125,13 @@ def _by_measurement(course: Course, leader: Outcome) -> Iterator[list[Flag]]:
             f"{course.streams} streams would queue behind the default of {sequences}.",
         )
     if missed and missed.tpot and slo.tpot_ms and missed.tpot.p95.value > slo.tpot_ms:
-        smaller = max(sequences, budget // 4)
-        yield _flag(
-            "max-num-batched-tokens",
-            smaller,
-            "TPOT set the limit, and smaller prefill chunks stall decoding less.",
-        )
-    elif lengths.input_tokens * course.streams > budget:
-        yield _flag(
-            "max-num-batched-tokens",
-            2 * budget,
-            "Prompts waited for room in a step's token budget.",
-        )
+        why = "TPOT set the limit, and smaller prefill chunks stall decoding less."
+        yield _flag("max-num-batched-tokens", max(sequences, budget // 4), why)
+    elif recipe.workload.goal != "throughput" and lengths.input_tokens > budget:
+        why = "A prompt needs several steps before its first token."
+        yield _flag("max-num-batched-tokens", 2 * budget, why)
+    else:
+        yield from _token_budget(course, name)
     # Stretches of text that run past their end repeat themselves, which flatters speculation.
     own_lengths = not (
         recipe.workload.input_tokens or recipe.workload.output_tokens or recipe.workload.trace
@@ -151,10 +171,6 @@ def first_trials(course: Course) -> list[Trial]:
 
 def next_trials(course: Course, leader: Outcome, tried: list[Trial]) -> list[Trial]:
     """A flag that was tried on this artifact, in any company, is not tried again."""
-    seen = {(f.name, str(f.value)) for t in tried if t.entry == leader.trial.entry for f in t.tuned}
-    fresh = (
-        flags
-        for flags in _by_measurement(course, leader)
-        if (flags[0].name, str(flags[0].value)) not in seen
-    )
+    seen = {flag.name for one in tried if one.entry == leader.trial.entry for flag in one.tuned}
+    fresh = (flags for flags in _by_measurement(course, leader) if flags[0].name not in seen)
     return _trials(course, leader.trial, fresh)

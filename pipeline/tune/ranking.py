@@ -3,20 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from pipeline.bench.measure import Measurement
+from pipeline.bench.measure import LEAST_GAIN, Measurement
 from pipeline.bench.stats import over_rounds
 from pipeline.checkpoint.layout import UNQUANTIZED
 from pipeline.tune.course import Course, Outcome, Trial
 
-LEAST_GAIN = 1.02
 CLEAR_GAIN = 1.25
 BASELINE = Trial(entry=UNQUANTIZED)
 
 
 def beats(ours: Measurement, theirs: Measurement) -> bool:
     """By more than the noise. A round sends both the same requests, so rounds pair up."""
-    if ours.objective == "goodput":
-        return ours.score.value >= (theirs.score.high or math.inf)
+    if ours.objective == "goodput":  # it held a higher rate than one that the other failed
+        return ours.score.value >= LEAST_GAIN * (theirs.score.high or math.inf)
     if ours.merit < LEAST_GAIN * theirs.merit:
         return False
     pairs = zip(ours.rounds, theirs.rounds, strict=False)

@@ -5,7 +5,7 @@ import math
 from pipeline.checkpoint.rope import context_length
 from pipeline.hardware import GIB
 from pipeline.manifest import Flag
-from pipeline.plan.memory import UTILIZATION, working_bytes
+from pipeline.plan.memory import UTILIZATION, batch_defaults, working_bytes
 from pipeline.plan.shape import shape_of
 from pipeline.tune.course import Course, Entry, Trial
 from pipeline.tune.sharing import SERVER_BYTES, ample_pool
@@ -36,15 +36,10 @@ def shared_bytes(course: Course, trial: Trial) -> int | None:
         return None
     shape = shape_of(entry.config, course.recipe.target.count)
     assert shape
-    budget = next(
-        (flag.value for flag in trial.tuned if flag.name == "max-num-batched-tokens"), None
-    )
-    return (
-        weights
-        + pool
-        + working_bytes(shape, course.machine.device) * (2 if budget else 1)
-        + SERVER_BYTES
-    )
+    usual = batch_defaults(course.machine.device)[0]
+    budgets = [flag.value for flag in trial.tuned if flag.name == "max-num-batched-tokens"]
+    working = working_bytes(shape, course.machine.device) * max([usual, *budgets]) // usual
+    return int(weights + pool + working + SERVER_BYTES)
 
 
 def _necessary(course: Course, entry: Entry) -> list[Flag]:

@@ -68,3 +68,10 @@ def test_a_percentiles_interval_covers_the_truth():
     found = [percentile(sorted(dice.random() for _ in range(200)), 0.95) for _ in range(300)]
     assert 0.93 < sum(one.low <= 0.95 <= one.high for one in found) / 300 < 0.995
     assert percentile(range(20), 0.99).high is None
+
+
+@pytest.mark.parametrize("seconds", [0.1, 0.25, 0.5])
+def test_a_closed_loop_ends_on_a_whole_wave(seconds, answering):
+    probe = load.closed_loop(answering([TOKEN, LAST], 0.05)[0], REQUESTS, 3, seconds)
+    assert len(probe.samples) % 3 == 0 and probe.loaded_seconds < probe.seconds
+    assert min(sample.due for sample in probe.samples[-3:]) < seconds + 0.05 <= probe.seconds + 0.05

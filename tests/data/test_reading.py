@@ -61,6 +61,16 @@ def test_a_trace_leaves_out_failed_requests_and_totals(tmp_path):
     assert read_trace(str(tmp_path / "trace.csv")) == [(120, 30), (7, 9)]
 
 
+def test_a_trace_keeps_requests_that_only_mention_a_sum(tmp_path):
+    (trace := tmp_path / "trace.csv").write_text(
+        "id,task,input_length,output_length\n1,sum,1.2E+03,5"
+    )
+    assert read_trace(str(trace)) == [(1200, 5)]
+    trace.write_text("input_length;output_length\n1.000;5")
+    with pytest.raises(BadInput, match="line 2"):
+        read_trace(str(trace))
+
+
 def test_no_held_out_row_calibrates_even_if_rows_repeat(fine_tune):
     examples = read_examples(fine_tune / "chats.jsonl")
     settings = Calibration(samples=1000, length=64), Quality()

@@ -27,6 +27,7 @@ LAYOUTS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
 }
 DRIFT = {"bf16": 0, "fp8": 0.01, "awq": 0.05}
+FP8_KV = "fp8 kv-cache-dtype=fp8"
 STEADY = [1, 1.004, 0.996]
 
 
@@ -65,7 +66,8 @@ def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, **server)
     ("gpu", "workload", "expected"),
     [
         ("H200", {"objective": "latency"}, ["awq linear-backend=marlin"]),
-        ("H200", {"objective": "throughput"}, ["fp8 kv-cache-dtype=fp8"]),
+        ("H200", {"objective": "throughput"}, [FP8_KV, f"{FP8_KV} max-num-batched-tokens=1024"]),
+        ("H200", {"concurrency": 1024}, [FP8_KV]),
         ("A10", {"objective": "latency"}, []),
     ],
 )
@@ -121,7 +123,9 @@ def test_a_missed_slo_says_what_the_card_cannot_do(course):
     assert "awq came closest" in why and "peak arithmetic" in why and "full bandwidth" in why
 
 
-@pytest.mark.parametrize(("room", "sizes"), [(74, [4]), (44, [2, 2]), (21, [1, 1, 1, 1])])
+@pytest.mark.parametrize(
+    ("room", "sizes"), [(130, [5]), (74, [4, 1]), (44, [2, 2, 1]), (21, [1] * 5)]
+)
 def test_servers_share_a_card_as_far_as_it_holds_them(room, sizes, course):
     own = course()
     assert [*map(len, groups(own, first_trials(own), room * GIB, 8))] == sizes
