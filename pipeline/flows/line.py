@@ -54,9 +54,10 @@ def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     verifying = as_task(
         "verify the merge", partial(tuned.verified, run, given, merged, corpus)
     ).submit()
+    # One after the other: both are short, and the quantizers need the memory.
     answering = as_task(
         "reference answers", partial(tuned.reference_of, run, model, corpus)
-    ).submit(wait_for=[verifying])  # both are short, and leave the quantizers their memory
+    ).submit(return_state=False, wait_for=[verifying])
     if not run.slots.shares:  # steps go one at a time, so those that can end the run go first
         verifying.result(), answering.result()
     making = [
