@@ -12,7 +12,8 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks.apart import measure
-from pipeline.checkpoint.compute import TORCH_ENV, Compute
+from pipeline.checkpoint.compute import Compute
+from pipeline.child import TORCH_ENV
 
 IMPORTS = ["pipeline.quantize.compress", "pipeline.quantize.export"]
 HELD_OUT = 32

@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar, cast
 
 from pipeline import progress
-from pipeline.checkpoint.compute import TORCH_ENV
 from pipeline.errors import EnvironmentFailure, TuneshipError
 from pipeline.tether import Tethered
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Hessians and growing KV caches fragment torch's GPU memory, which a small card can't spare.
+TORCH_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 class Children:

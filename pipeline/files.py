@@ -58,8 +58,12 @@ def write_json(path: Path, document: Any) -> None:
 
 
 def digest_file(path: Path) -> FileDigest:
+    """In large pieces: beside the merge's threads, each piece waits for the interpreter's lock."""
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return FileDigest(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+        while piece := file.read(2**23):
+            digest.update(piece)
+        return FileDigest(sha256=digest.hexdigest(), size=file.tell())
 
 
 def digest_files(root: Path, paths: Iterable[Path]) -> dict[str, FileDigest]:

@@ -1,8 +1,5 @@
 from dataclasses import dataclass
 
-# Hessians and growing KV caches fragment torch's GPU memory, which a small card can't spare.
-TORCH_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-
 
 @dataclass(frozen=True)
 class Compute:

@@ -25,6 +25,7 @@ from pipeline.errors import BadInput
 Model = Any  # transformers.PreTrainedModel
 
 WORKSPACE_BYTES = 3 * 2**30
+CONTEXT_BYTES = 2**30  # what CUDA holds outside torch's allocator
 
 
 def device_for(compute: Compute) -> torch.device:
@@ -34,8 +35,8 @@ def device_for(compute: Compute) -> torch.device:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every sequence length
     if compute.max_bytes:
         total = torch.cuda.get_device_properties(0).total_memory
-        context = 2**29  # what CUDA holds outside torch's allocator
-        torch.cuda.set_per_process_memory_fraction(min(1, (compute.max_bytes - context) / total))
+        share = (compute.max_bytes - CONTEXT_BYTES) / total
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)))
     return torch.device("cuda", 0)
 
 
@@ -44,9 +45,9 @@ def room(compute: Compute) -> int:
     gc.collect()  # an offloaded model's hooks keep it alive
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info()[0]
-    return (
-        min(free, compute.max_bytes - torch.cuda.memory_reserved()) if compute.max_bytes else free
-    )
+    if not compute.max_bytes:
+        return free
+    return min(free, compute.max_bytes - CONTEXT_BYTES - torch.cuda.memory_reserved())
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

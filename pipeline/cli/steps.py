@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from pipeline.checkpoint.compute import TORCH_ENV
+from pipeline.child import TORCH_ENV
 from pipeline.cli.frame import RemoteCode, Reply, given
 from pipeline.errors import BadInput
 

@@ -1,13 +1,33 @@
 """Batched decoding that ignores the model's own generation config."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 from pipeline import progress
-from pipeline.checkpoint.loading import Model
+from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.loading import WORKSPACE_BYTES, Model, load_model, place, room
+from pipeline.hardware import GIB
 
-BATCH_TOKENS = 2**15  # bounds the KV cache
+BATCH_ROWS = 256
+PROMPT_TOKENS = 2**13  # in one batch, which bounds the first step's activations
+CPU_CACHE_BYTES, GPU_CACHE_BYTES = 2 * GIB, 4 * GIB
+
+
+def load_writer(folder: Path, compute: Compute) -> Model:
+    """On a small card, some of the weights give way to the KV cache."""
+    return place(load_model(folder, compute), compute, share=0.8)
+
+
+def batch_rows(model: Model, width: int, limit: int, cache_bytes: int) -> int:
+    """A token's cache is ten times as large in some models as in others of the same size."""
+    config = Config(model.config.to_dict())
+    heads = config.get("num_hidden_layers", 32) * (config.kv_heads or 32)
+    token_bytes = 2 * heads * (config.head_dim or 128) * model.dtype.itemsize
+    fitting: int = cache_bytes // (token_bytes * (width + limit))
+    return max(1, min(fitting, BATCH_ROWS, PROMPT_TOKENS // width))
 
 
 @torch.no_grad()
@@ -51,6 +71,7 @@ def generate(
     model: Model,
     prompts: list[list[int]],
     limit: int,
+    compute: Compute,
     *,
     sample: bool = False,
     stops: Sequence[int] = (),
@@ -58,7 +79,9 @@ def generate(
     known: int | None = None,
 ) -> list[list[int]]:
     """An answer ends with its stop token, if it reached one. Only the first `known` ids appear."""
-    size = max(1, BATCH_TOKENS // (max(map(len, prompts)) + limit))
+    on_gpu = model.get_input_embeddings().weight.is_cuda
+    spare = min(GPU_CACHE_BYTES, room(compute) - WORKSPACE_BYTES) if on_gpu else CPU_CACHE_BYTES
+    size = batch_rows(model, max(map(len, prompts)), limit, spare)
     return [
         answer
         for at in range(0, len(prompts), size)

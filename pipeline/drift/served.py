@@ -61,11 +61,10 @@ class ServedDrift(Record):
 def record_reference(model: Path, corpus: Corpus, quality: Quality, compute: Compute) -> Reference:
     import torch
 
-    from pipeline.checkpoint.loading import load_model, place
-    from pipeline.drift.generate import generate
+    from pipeline.drift.generate import generate, load_writer
     from pipeline.drift.logits import row_logits
 
-    checkpoint, loaded = Checkpoint(model), place(load_model(model, compute), compute)
+    checkpoint, loaded = Checkpoint(model), load_writer(model, compute)
     stops = stop_ids(checkpoint, load_tokenizer(model, compute.trust_remote_code))
     rows, scored, chances = corpus.held_out[: quality.generations], [], []
     for row in rows:
@@ -89,7 +88,7 @@ def record_reference(model: Path, corpus: Corpus, quality: Quality, compute: Com
     answers = [
         Answer(prompt=prompt, tokens=tokens, stopped=tokens[-1] in stops)
         for prompt, tokens in zip(
-            prompts, generate(loaded, prompts, limit, stops=stops), strict=True
+            prompts, generate(loaded, prompts, limit, compute, stops=stops), strict=True
         )
     ]
     return Reference(scored=scored, answers=answers, answer_tokens=limit, findings=findings)

@@ -1,6 +1,8 @@
 """The tuned model: merged, corrected, verified, and the text to judge its artifacts on."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from pipeline.checkpoint.folder import Checkpoint
@@ -66,8 +68,14 @@ def merge_key(inputs: Inputs) -> object:
 
 
 def merged(run: Run, inputs: Inputs) -> Stored[Merged]:
+    def prepare_check() -> None:
+        with run.in_process:
+            import_module("transformers.models.auto.tokenization_auto")
+
     def make(folder: Path) -> Merged:
-        return run.apart("merge", merge_into, inputs.merging, folder / MODEL)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(prepare_check)  # the import takes as long as a 7B's merge
+            return run.apart("merge", merge_into, inputs.merging, folder / MODEL)
 
     stored = run.step(
         "merge", merge_key(inputs), Merged, make, Need(disk=inputs.base_files.weights_bytes)

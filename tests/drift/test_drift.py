@@ -3,6 +3,7 @@ import torch
 
 from pipeline.checkpoint.compute import Compute
 from pipeline.data.reading import read_examples
+from pipeline.drift import generate as writing
 from pipeline.drift.logits import compare
 from pipeline.drift.served import ServedDrift, objections, record_reference
 from pipeline.drift.step import drift
@@ -70,3 +71,21 @@ def test_a_server_that_talks_garbage_is_rejected(fault, cause):
     assert objections(healthy, Quality()) == []
     (objection,) = objections(healthy.model_copy(update=fault), Quality())
     assert cause in objection
+
+
+def test_a_batch_of_answers_keeps_its_cache_within_the_budget(merged, monkeypatch):
+    model, caches = tiny.load(merged), []
+    prompts = [[5 + at, 6, 7] for at in range(12)]
+    at_once = writing.generate(model, prompts, 20, Compute(gpu=False))
+
+    def weigh(_module, _inputs, output):
+        layers = output.past_key_values.layers
+        caches.append(sum(layer.keys.nbytes + layer.values.nbytes for layer in layers))
+
+    model.register_forward_hook(weigh)
+    writing.generate(model, prompts, 20, Compute(gpu=False))
+    budget = max(caches) // 3
+    monkeypatch.setattr(writing, "CPU_CACHE_BYTES", budget)
+    caches.clear()
+    assert writing.generate(model, prompts, 20, Compute(gpu=False)) == at_once
+    assert budget / 2 < max(caches) <= budget
