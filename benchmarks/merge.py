@@ -1,6 +1,6 @@
 """Times tuneship's merge beside peft's and beside a plain copy.
 
-python -m benchmarks.merge FOLDER [tuneship] [peft] [copy]
+python -m benchmarks.merge FOLDER [tuneship] [no-digests] [peft] [copy]
 
 FOLDER comes from benchmarks.shape.
 """
@@ -21,6 +21,14 @@ def with_tuneship(folder: Path, out: Path) -> None:
     merge([folder / "adapter"], out, base=folder / "base")
 
 
+def without_digests(folder: Path, out: Path) -> None:
+    from pipeline.merge import merge_into
+    from pipeline.merge.sources import fetch_inputs
+    from pipeline.recipe import Adapter
+
+    merge_into(fetch_inputs(folder / "base", [Adapter(path=str(folder / "adapter"))], False), out)
+
+
 def with_peft(folder: Path, out: Path) -> None:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
@@ -36,6 +44,7 @@ def copy(folder: Path, out: Path) -> None:
 
 WAYS = {
     "tuneship": ([*LIBRARIES, "pipeline.merge.stream"], with_tuneship),
+    "no-digests": ([*LIBRARIES, "pipeline.merge.stream"], without_digests),
     "peft": (LIBRARIES, with_peft),
     "copy": ([], copy),
 }

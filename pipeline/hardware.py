@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 import psutil
@@ -170,7 +171,9 @@ def other_users(device: Device) -> str | None:
     for handle in _visible_gpus():
         try:
             held = pynvml.nvmlDeviceGetMemoryInfo(handle).used
-            busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+            if (busy := pynvml.nvmlDeviceGetUtilizationRates(handle).gpu) > 10:
+                time.sleep(1.2)  # it is the last second's, which may be a step that has just ended
+                busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         except pynvml.NVMLError:  # a MIG slice reports neither
             continue
         if held > 1.5 * GIB or busy > 10:

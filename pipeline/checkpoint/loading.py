@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import accelerate
+import psutil
 import torch
 import transformers
 from torch import Tensor
@@ -42,7 +42,7 @@ def device_for(compute: Compute) -> torch.device:
 
 def room(compute: Compute) -> int:
     """Bytes that this process can still take on the GPU."""
-    gc.collect()  # an offloaded model's hooks keep it alive
+    gc.collect()  # a model that is no longer used may be held by a cycle
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info()[0]
     if not compute.max_bytes:
@@ -170,12 +170,12 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
-def place(model: Model, compute: Compute, share: float = 1.0) -> Model:
+def place(model: Model, compute: Compute, share: float = 1.0, reserve: int = 0) -> Model:
     """Move to the GPU what fits in `share` of its room; the other layers visit when they run."""
     device = device_for(compute)
     if device.type == "cpu":
         return model
-    budget = int((room(compute) - WORKSPACE_BYTES) * share)
+    budget = int((room(compute) - WORKSPACE_BYTES - reserve) * share)
     if model.get_memory_footprint() <= budget:
         return model.to(device)
     return offload(model, device, budget)
@@ -192,16 +192,35 @@ def decoder_layers(model: Model) -> torch.nn.ModuleList:
     )
 
 
+def _let_visit(layer: torch.nn.Module, device: torch.device, pinned: bool) -> None:
+    homes = [(one, one.data.pin_memory() if pinned else one.data) for one in layer.parameters()]
+
+    def arrive(*_: object) -> None:
+        for weight, home in homes:
+            weight.data = home.to(device, non_blocking=True)
+
+    def leave(*_: object) -> None:
+        for weight, home in homes:
+            weight.data = home
+
+    leave()
+    layer.register_forward_pre_hook(arrive)
+    layer.register_forward_hook(leave, always_call=True)
+
+
 def offload(model: Model, device: torch.device, budget: int) -> Model:
+    """Whole layers stay in main memory, and are on `device` only while they run."""
     blocks = set(model._no_split_modules or ())
     layers = [module for module in model.modules() if type(module).__name__ in blocks]
-    excess = model.get_memory_footprint() - budget
+    excess, visiting = model.get_memory_footprint() - budget, set[int]()
+    # Pinned memory copies several times as fast. It can't be paged out, and torch may take double.
+    pinned = device.type == "cuda" and 4 * excess < psutil.virtual_memory().available
     for layer in layers:
-        if excess <= 0:
-            break
-        excess -= sum(weight.nbytes for weight in layer.parameters())
-        accelerate.cpu_offload(layer, device, preload_module_classes=list(blocks))
+        if excess > 0 and visiting.isdisjoint(map(id, layer.parameters())):
+            excess -= sum(weight.nbytes for weight in layer.parameters())
+            visiting.update(map(id, layer.parameters()))
+            _let_visit(layer, device, pinned)
     for tensor in (*model.parameters(), *model.buffers()):
-        if not tensor.is_meta:
+        if id(tensor) not in visiting:
             tensor.data = tensor.data.to(device)
     return model

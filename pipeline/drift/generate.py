@@ -11,23 +11,23 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.loading import WORKSPACE_BYTES, Model, load_model, place, room
 from pipeline.hardware import GIB
 
-BATCH_ROWS = 256
+BATCH_ROWS = 512
 PROMPT_TOKENS = 2**13  # in one batch, which bounds the first step's activations
-CPU_CACHE_BYTES, GPU_CACHE_BYTES = 2 * GIB, 4 * GIB
+CPU_CACHE_BYTES, GPU_CACHE_BYTES = 2 * GIB, 6 * GIB
 
 
-def load_writer(folder: Path, compute: Compute) -> Model:
-    """On a small card, some of the weights give way to the KV cache."""
-    return place(load_model(folder, compute), compute, share=0.8)
-
-
-def batch_rows(model: Model, width: int, limit: int, cache_bytes: int) -> int:
-    """A token's cache is ten times as large in some models as in others of the same size."""
+def _token_bytes(model: Model) -> int:
+    """Of KV cache. It is ten times as much in some models as in others of the same size."""
     config = Config(model.config.to_dict())
     heads = config.get("num_hidden_layers", 32) * (config.kv_heads or 32)
-    token_bytes = 2 * heads * (config.head_dim or 128) * model.dtype.itemsize
-    fitting: int = cache_bytes // (token_bytes * (width + limit))
-    return max(1, min(fitting, BATCH_ROWS, PROMPT_TOKENS // width))
+    return int(2 * heads * (config.head_dim or 128) * model.dtype.itemsize)
+
+
+def load_writer(folder: Path, prompts: list[list[int]], limit: int, compute: Compute) -> Model:
+    """On a small card weights give way to the cache: each batch has them visit `limit` times."""
+    model, tokens = load_model(folder, compute), len(prompts) * (max(map(len, prompts)) + limit)
+    cache = min(GPU_CACHE_BYTES, tokens * _token_bytes(model))
+    return place(model, compute, reserve=cache + GIB // 4)
 
 
 @torch.no_grad()
@@ -81,7 +81,9 @@ def generate(
     """An answer ends with its stop token, if it reached one. Only the first `known` ids appear."""
     on_gpu = model.get_input_embeddings().weight.is_cuda
     spare = min(GPU_CACHE_BYTES, room(compute) - WORKSPACE_BYTES) if on_gpu else CPU_CACHE_BYTES
-    size = batch_rows(model, max(map(len, prompts)), limit, spare)
+    width = max(map(len, prompts))
+    fitting = spare // (_token_bytes(model) * (width + limit))
+    size = max(1, min(fitting, BATCH_ROWS, PROMPT_TOKENS // width))
     return [
         answer
         for at in range(0, len(prompts), size)

@@ -64,9 +64,13 @@ def record_reference(model: Path, corpus: Corpus, quality: Quality, compute: Com
     from pipeline.drift.generate import generate, load_writer
     from pipeline.drift.logits import row_logits
 
-    checkpoint, loaded = Checkpoint(model), load_writer(model, compute)
+    checkpoint = Checkpoint(model)
     stops = stop_ids(checkpoint, load_tokenizer(model, compute.trust_remote_code))
     rows, scored, chances = corpus.held_out[: quality.generations], [], []
+    longest = checkpoint.config.get("max_position_embeddings", 2048)
+    limit = min(quality.generation_tokens, longest // 2)
+    prompts = [row.prompt[-min(quality.length, longest - limit) :] for row in rows]
+    loaded = load_writer(model, prompts, limit, compute)
     for row in rows:
         tokens = row.tokens[: quality.length]
         logprobs = next(row_logits(loaded, [tokens])).float().log_softmax(-1)
@@ -82,9 +86,6 @@ def record_reference(model: Path, corpus: Corpus, quality: Quality, compute: Com
         message = f"After a finished answer, the median chance of a stop token is {chance:.2g}."
         findings.append(NEVER_STOPS.found(message, probability=chance, answers=len(chances)))
 
-    longest = checkpoint.config.get("max_position_embeddings", 2048)
-    limit = min(quality.generation_tokens, longest // 2)
-    prompts = [row.prompt[-min(quality.length, longest - limit) :] for row in rows]
     answers = [
         Answer(prompt=prompt, tokens=tokens, stopped=tokens[-1] in stops)
         for prompt, tokens in zip(

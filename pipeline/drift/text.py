@@ -48,11 +48,11 @@ def sample_general_text(model: Path, tokens: int, seed: int, compute: Compute) -
     from pipeline.drift.generate import generate, load_writer
 
     tokenizer = load_tokenizer(model, compute.trust_remote_code)
-    loaded = load_writer(model, compute)
     stops = [*stop_ids(Checkpoint(model), tokenizer), *tokenizer.all_special_ids]
     length = min(SAMPLE_TOKENS, Checkpoint(model).config.get("max_position_embeddings", 2048) // 2)
     count = math.ceil(1.1 * tokens / length) + 2  # text may encode shorter than it was sampled
     prompts = [tokenizer.encode(OPENINGS[at % len(OPENINGS)]) for at in range(count)]
+    loaded = load_writer(model, prompts, length, compute)
     torch.manual_seed(seed)
     written = generate(
         loaded, prompts, length, compute, sample=True, banned=stops, known=len(tokenizer)

@@ -5,7 +5,10 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -71,6 +74,35 @@ def _ask(command: Sequence[str], origin: Origin) -> Engine:
     return Engine(command=tuple(command), version=versions[-1], origin=origin)
 
 
+def _given(command: Sequence[str] | None) -> tuple[tuple[str, ...], Origin] | None:
+    if command:
+        return tuple(command), "named"
+    return ((on_path,), "path") if (on_path := shutil.which("vllm")) else None
+
+
+_answers: dict[object, Future[Engine]] = {}
+
+
+@contextmanager
+def asking_ahead(command: Sequence[str] | None) -> Iterator[None]:
+    """`--version` imports all of vLLM. Ask now, for a `find_engine` inside the block."""
+    given, answer = _given(command), Future[Engine]()
+
+    def ask(command: Sequence[str], origin: Origin) -> None:
+        try:
+            answer.set_result(_ask(command, origin))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if given:
+        _answers[given] = answer
+        threading.Thread(target=ask, args=given, daemon=True).start()
+    try:
+        yield
+    finally:
+        _answers.pop(given, None)
+
+
 def _check_driver(machine: Machine, build: str, origin: Origin) -> None:
     device = machine.device
     if device.is_cpu:
@@ -112,10 +144,8 @@ def check_engine(engine: Engine, machine: Machine) -> None:
 
 def find_engine(command: Sequence[str] | None, machine: Machine) -> Engine:
     """The named command, else the one on PATH, else a pinned one."""
-    if command:
-        engine = _ask(command, "named")
-    elif on_path := shutil.which("vllm"):
-        engine = _ask([on_path], "path")
+    if given := _given(command):
+        engine = ahead.result() if (ahead := _answers.get(given)) else _ask(*given)
     else:
         cpu = machine.device.is_cpu
         _check_driver(machine, GPU_VERSION, "installed")

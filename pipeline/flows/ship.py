@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from pipeline.engine.find import asking_ahead
 from pipeline.errors import BadInput, TuneshipError
 from pipeline.flows.line import one_target
 from pipeline.flows.once import only_once
@@ -22,6 +24,7 @@ from pipeline.recipe import load_recipe
 from pipeline.report import RunReport
 from pipeline.stages import finish, inputs
 from pipeline.stages.run import Run
+from pipeline.stages.target import locate
 
 THREADS = 64  # they mostly wait; memory decides what runs at once
 
@@ -94,7 +97,9 @@ def run(
         require_own_server("A recipe with several targets")
     folder = Path(out) / "runs" / _new_name()
     given = dict(recipe) if isinstance(recipe, Mapping) else str(recipe)
-    with prefect_server(folder / "logs" / "prefect.log"):
+    races_here = not loaded.targets and locate(loaded.target).is_here
+    ahead = asking_ahead(loaded.engine.command) if races_here else nullcontext()
+    with ahead, prefect_server(folder / "logs" / "prefect.log"):
         try:
             return ship(given, str(out), list(overrides), fresh, run_name=folder.name)
         except (TuneshipError, OSError):

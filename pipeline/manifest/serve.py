@@ -28,6 +28,7 @@ INERT_FLAGS = {
     *("moe-backend", "attention-backend", "enable-prefix-caching", "enable-chunked-prefill"),
     *("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser", "max-logprobs"),
     *("enable-expert-parallel", "async-scheduling", "performance-mode", "stream-interval"),
+    "max-cudagraph-capture-size",
 }
 NGRAM_KEYS = {"method", "num_speculative_tokens", "prompt_lookup_max", "prompt_lookup_min"}
 INERT_ENV = re.compile(

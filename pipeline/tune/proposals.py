@@ -16,6 +16,7 @@ from pipeline.tune.course import Course, Outcome, Trial
 FEW_STREAMS = 8
 LEAST_BUDGET = 1024  # smaller steps leave the matrix units idle
 SHORT_STEP_MS = 20
+USUAL_GRAPH, LARGEST_GRAPH = 512, 2048  # tokens in a step
 NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 4,
@@ -38,6 +39,26 @@ def _is_light(course: Course) -> bool:
     return course.recipe.workload.goal != "goodput" and course.streams <= FEW_STREAMS
 
 
+def _step_floor(course: Course, name: str, tokens: int) -> float | None:
+    config = course.entries[name].config
+    if not (shape := shape_of(config, course.recipe.target.count)):
+        return None
+    return prefill_floor(shape, read_layout(config), course.machine.device, tokens)
+
+
+def _graphs(course: Course, name: str, tokens: int) -> list[Flag]:
+    """Past the largest CUDA graph, the host launches each kernel, and a fast GPU waits for it.
+
+    The graphs stay piecewise: a full one fixes the longest query, which garbles mixed batches.
+    """
+    floor, pinned = _step_floor(course, name, tokens), course.recipe.engine.flags
+    settled = {"enforce-eager", "max-cudagraph-capture-size", "compilation-config"} & set(pinned)
+    if settled or not floor or floor >= SHORT_STEP_MS or not USUAL_GRAPH < tokens <= LARGEST_GRAPH:
+        return []
+    why = f"A step of {tokens} tokens is quicker than launching its kernels one by one."
+    return _flag("max-cudagraph-capture-size", tokens, why)
+
+
 def _token_budget(course: Course, name: str) -> Iterator[list[Flag]]:
     """For a load whose prompts, arriving together, fill more than one step."""
     lengths, (budget, sequences) = course.lengths, batch_defaults(course.machine.device)
@@ -45,15 +66,12 @@ def _token_budget(course: Course, name: str) -> Iterator[list[Flag]]:
         return
     even = course.streams * lengths.mean / lengths.output_tokens
     smaller = max(LEAST_BUDGET, sequences, 2 ** math.ceil(math.log2(even)))
-    config = course.entries[name].config
-    shape = shape_of(config, course.recipe.target.count)
-    floor = shape and prefill_floor(shape, read_layout(config), course.machine.device, budget)
-    if floor and floor < SHORT_STEP_MS:
+    if (floor := _step_floor(course, name, budget)) and floor < SHORT_STEP_MS:
         why = "A full step is so short that the work between steps counts."
         yield _flag("max-num-batched-tokens", 2 * budget, why)
     elif smaller < budget:
         why = "Prompts spread over more steps, which read the weights for decoding anyway."
-        yield _flag("max-num-batched-tokens", smaller, why)
+        yield _flag("max-num-batched-tokens", smaller, why) + _graphs(course, name, smaller)
 
 
 def _by_plan(course: Course, name: str) -> Iterator[list[Flag]]:
@@ -126,12 +144,18 @@ def _by_measurement(course: Course, leader: Outcome) -> Iterator[list[Flag]]:
         )
     if missed and missed.tpot and slo.tpot_ms and missed.tpot.p95.value > slo.tpot_ms:
         why = "TPOT set the limit, and smaller prefill chunks stall decoding less."
-        yield _flag("max-num-batched-tokens", max(sequences, budget // 4), why)
+        smaller = max(sequences, budget // 4)
+        yield _flag("max-num-batched-tokens", smaller, why) + _graphs(course, name, smaller)
     elif recipe.workload.goal != "throughput" and lengths.input_tokens > budget:
         why = "A prompt needs several steps before its first token."
         yield _flag("max-num-batched-tokens", 2 * budget, why)
     else:
         yield from _token_budget(course, name)
+    step = 16 * math.ceil((lengths.input_tokens + course.streams - 1) / 16)  # as vLLM spaces graphs
+    ttft, floor = leader.measured.figures.ttft, _step_floor(course, name, step)
+    waits = ttft and floor and ttft.p50.value > 4 * floor
+    if _is_light(course) and waits and (graphs := _graphs(course, name, step)):
+        yield graphs
     # Stretches of text that run past their end repeat themselves, which flatters speculation.
     own_lengths = not (
         recipe.workload.input_tokens or recipe.workload.output_tokens or recipe.workload.trace

@@ -82,6 +82,9 @@ def _heat(
             outcomes = run_heat(course, name, trials, found, confirming)
         busy = [BUSY.found(f"{others} as the servers start.")] if others else []
         heat = Heat(name=name, outcomes=outcomes, seconds=time.monotonic() - started, findings=busy)
+        for one in outcomes:
+            said = "; ".join(str(part) for part in (one.measured, one.problem) if part)
+            progress.log.info("race: %s: %s: %s", name, one.trial.label, said)
         if any(outcome.failure for outcome in outcomes):
             raise _Unsettled(heat)
         return heat

@@ -1,7 +1,10 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.loading import decoder_layers, offload
 from pipeline.data.reading import read_examples
 from pipeline.drift import generate as writing
 from pipeline.drift.logits import compare
@@ -89,3 +92,21 @@ def test_a_batch_of_answers_keeps_its_cache_within_the_budget(merged, monkeypatc
     caches.clear()
     assert writing.generate(model, prompts, 20, Compute(gpu=False)) == at_once
     assert budget / 2 < max(caches) <= budget
+
+
+def test_an_offloaded_layer_is_on_the_device_only_while_it_runs(merged):
+    """With no GPU here, a wider number type stands in for the other device."""
+
+    class Wide(str):
+        type = "wide"
+
+    def to(tensor, *args, **options):
+        return usual(tensor, *([torch.float64] if args == ("wide",) else args), **options)
+
+    usual, model = torch.Tensor.to, tiny.load(merged)
+    expected, (first, *others) = logits(model), decoder_layers(model)
+    with patch.object(torch.Tensor, "to", to):
+        offload(model, Wide("wide"), model.get_memory_footprint() - 1)
+        assert torch.allclose(logits(model).float(), expected, atol=1e-4)
+    assert {one.dtype for one in first.parameters()} == {torch.float32}
+    assert {one.dtype for layer in others for one in layer.parameters()} == {torch.float64}

@@ -6,12 +6,13 @@ import pytest
 
 from benchmarks.shape import SEVEN_B
 from pipeline.bench.requests import Request
-from pipeline.bench.stats import over_rounds
+from pipeline.bench.stats import latency, over_rounds
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.find import Engine
 from pipeline.engine.flag_table import refuse_invalid_flags
 from pipeline.hardware import GIB, Machine, device_named
 from pipeline.manifest import Flag, load_manifest
+from pipeline.manifest.serve import needs_consent
 from pipeline.plan import Setup, plan_for
 from pipeline.recipe import load_recipe
 from pipeline.tune.course import Course, Entry, Outcome, Trial
@@ -28,6 +29,7 @@ LAYOUTS = {
 }
 DRIFT = {"bf16": 0, "fp8": 0.01, "awq": 0.05}
 FP8_KV = "fp8 kv-cache-dtype=fp8"
+SHORT_STEPS = "max-num-batched-tokens=1024 max-cudagraph-capture-size=1024"
 STEADY = [1, 1.004, 0.996]
 
 
@@ -51,10 +53,10 @@ def course(tmp_path):
     return make
 
 
-def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, **server):
+def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, ttft=0.01, **server):
     own, rounds = load_manifest(FORMAT_1).profiles[0].measured, [speed * one for one in noise]
     figures = own.figures.model_copy(
-        update={"server": own.figures.server.model_copy(update=server)}
+        update={"server": own.figures.server.model_copy(update=server), "ttft": latency([ttft])}
     )
     changes = {"score": over_rounds(rounds), "rounds": rounds, "meets_slo": meets_slo}
     measured = own.model_copy(update=changes | {"figures": figures, "curve": []})
@@ -66,7 +68,7 @@ def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, **server)
     ("gpu", "workload", "expected"),
     [
         ("H200", {"objective": "latency"}, ["awq linear-backend=marlin"]),
-        ("H200", {"objective": "throughput"}, [FP8_KV, f"{FP8_KV} max-num-batched-tokens=1024"]),
+        ("H200", {"objective": "throughput"}, [FP8_KV, f"{FP8_KV} {SHORT_STEPS}"]),
         ("H200", {"concurrency": 1024}, [FP8_KV]),
         ("A10", {"objective": "latency"}, []),
     ],
@@ -85,6 +87,7 @@ def test_the_plan_chooses_the_first_trials(gpu, workload, expected, course):
         ({"gpu": "A10", "workload": {"concurrency": 512}}, {}, "max-num-seqs"),
         ({"gpu": "4090", "target": {"count": 2}}, {}, "data-parallel-size"),
         ({"data": "a.jsonl", "workload": {"objective": "latency"}}, {}, "speculative-config"),
+        ({"workload": {"objective": "latency"}}, {"ttft": 0.1}, "max-cudagraph-capture-size"),
         ({"tokens": 4096}, {"prefix_hit_share": 0}, "enable-prefix-caching"),
     ],
 )
@@ -96,6 +99,8 @@ def test_the_bottleneck_chooses_the_next_once(settings, seen, flag, course):
     trials = next_trials(own, leader, [])
     assert flag in proposed(trials) and not next_trials(own, leader, trials)
     for trial in trials:
+        profile = load_manifest(FORMAT_1).profiles[0]
+        assert not needs_consent(profile.model_copy(update={"flags": flags_of(own, trial)}))
         for vllm in ("0.26.0", "0.35.0"):
             refuse_invalid_flags({one.name: one.value for one in flags_of(own, trial)}, vllm)
     pinned = course(**settings, engine={"flags": {flag: 1}})
