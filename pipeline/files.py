@@ -3,13 +3,14 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from pipeline.errors import BadInput
 from pipeline.record import Record
@@ -20,14 +21,22 @@ class FileDigest(Record):
     size: int
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        with path.open(encoding="utf-8", errors="surrogateescape") as file:
+            line = next(at for at, text in enumerate(file, 1) if re.search("[\udc80-\udcff]", text))
         raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise BadInput(f"Can't read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from pathlib import Path
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.source import Origin, Source, fetch_model
 from pipeline.checks.context import longer_context
-from pipeline.data.reading import read_examples
+from pipeline.data.reading import read_examples, refuse_bad_data
 from pipeline.data.rows import Example
 from pipeline.data.trace import read_trace
+from pipeline.drift.text import general_examples
 from pipeline.engine.find import Engine, find_engine
 from pipeline.engine.flag_table import refuse_invalid_flags
 from pipeline.files import digest_of
@@ -29,6 +30,7 @@ class Inputs:
     base: Origin
     adapters: list[AdapterOrigin]
     examples: list[Example] | None
+    general: list[Example]  # from the file that the recipe names, if any
     data: Origin | None
     prebuilt: dict[str, Source]
 
@@ -56,7 +58,7 @@ def refuse_at_once(recipe: Recipe) -> None:
         _ = Checkpoint(fetch_model(recipe.base).folder).config
     for name in filter(None, (recipe.data, recipe.calibration.general_data)):
         if _is_local(name):
-            read_examples(name)
+            refuse_bad_data(name)
     if recipe.workload.trace:
         read_trace(recipe.workload.trace)
 
@@ -74,16 +76,18 @@ def gather(run: Run) -> Inputs:
     recipe = run.recipe
     with run.timed("read the inputs"):
         examples = read_examples(recipe.data) if recipe.data else None
+        general = general_examples(None, recipe.calibration)
         merging = fetch_inputs(recipe.base, recipe.adapters, recipe.trust_remote_code)
         refuse_unmergeable_base(merging)
         if recipe.context_length:
             longer_context(Checkpoint(merging.base.folder).config, recipe.context_length)
-        rows = "sha256:" + digest_of(sorted(map(repr, examples or ())))
+        rows = "sha256:" + digest_of([*map(repr, examples or ())])
         return Inputs(
             merging=merging,
             base=merging.base_origin(),
             adapters=[adapter.origin() for adapter in merging.adapters],
             examples=examples,
+            general=general,
             data=Origin(
                 name=Path(recipe.data).name if _is_local(recipe.data) else recipe.data, digest=rows
             )

@@ -154,8 +154,8 @@ def general_text(run: Run, inputs: Inputs, quantizing: bool) -> GeneralText | No
 
 
 def corpus_of(run: Run, inputs: Inputs, model: Model, sampled: GeneralText | None) -> Corpus:
-    recipe = run.recipe
-    general, quality = general_examples(sampled, recipe.calibration), recipe.quality
+    recipe, quality = run.recipe, run.recipe.quality
+    general = inputs.general or general_examples(sampled, recipe.calibration)
     if not inputs.examples:
         run.note([NO_USER_DATA.found("The recipe names no data.")])
 

@@ -1,9 +1,11 @@
 import json
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+from pipeline.data import reading
 from pipeline.data.reading import read_examples
 from pipeline.data.trace import read_trace
 from pipeline.drift.text import build_corpus
@@ -45,7 +47,10 @@ def test_parquet(tmp_path):
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"\n\n", "holds no rows"),
         ("a.csv", b"question,answer\na,b,c", "line 2: 3 cells under 2 columns"),
-        ("a.txt", "é".encode("latin-1"), "UTF-8"),
+        ("a.json", b'\n[\n"a",\n"b"\n"c"]', "line 5: not valid JSON"),
+        ("a.txt", "é".encode("latin-1"), "line 1: this is not UTF-8"),
+        pytest.param("a.csv", b"text\n" + b"a\n" * 9000 + b"\xe9", "line 9002.*UTF-8", id="late"),
+        ("a.parquet", b"PAR1", "not a readable Parquet file"),
         ("a.xlsx", b"", "expected one of"),
     ],
 )
@@ -53,6 +58,38 @@ def test_a_bad_file_is_named_with_its_line(name, content, cause, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BadInput, match=f"{name}.*{cause}"):
         read_examples(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"), [("\na\nb\n\n", {"a", "b"}), ("a\nb\n \n\nc", {"a\nb", "c"})]
+)
+def test_text_is_paragraphs_or_else_lines(text, rows, tmp_path):
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert {example.text for example in read_examples(tmp_path / "a.txt")} == rows
+
+
+def test_json_lines_may_hold_a_row_that_spans_several(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{\n "text": "b"\n}\n{"text": "c"}\n')
+    assert sorted(one.text for one in read_examples(tmp_path / "a.jsonl")) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "header", "row"),
+    [(".jsonl", "", '{"text": "%s"}\n'), (".csv", "text\n", "%s\n"), (".txt", "", "%s\n")],
+)
+def test_a_long_file_is_sampled_by_content_and_never_held(
+    suffix, header, row, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(reading, "KEPT_ROWS", 20)
+    rows, path = [row % f"{number:01000}" for number in range(3000)], tmp_path / f"rows{suffix}"
+    path.write_text(header + "".join(rows))
+    tracemalloc.start()
+    kept, peak = read_examples(path), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(kept) == 20 and peak < path.stat().st_size / 10
+    assert {int(example.text) // 1000 for example in kept} == {0, 1, 2}
+    path.write_text(header + "".join(reversed(rows)))
+    assert read_examples(path) == kept
 
 
 def test_a_trace_leaves_out_failed_requests_and_totals(tmp_path):
