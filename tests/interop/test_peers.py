@@ -37,7 +37,9 @@ def test_each_tool_reads_its_layout(scheme, tool, llama, tmp_path):
     assert_read_alike(tool, llama, tmp_path / "ours")
 
 
-def test_a_checkpoint_from_autoawq_is_read(llama, tmp_path):
-    peer("write", "awq", llama, tmp_path / "theirs")
+@pytest.mark.parametrize("made", ["awq", "gptq", "gptq act-order"])
+def test_a_checkpoint_from_each_tool_is_read(made, llama, tmp_path):
+    tool, *options = made.split()
+    peer("write", tool, llama, tmp_path / "theirs", *options)
     assert check(tmp_path / "theirs", base=llama).passed
-    assert_read_alike("awq", llama, tmp_path / "theirs")
+    assert_read_alike(tool, llama, tmp_path / "theirs")
