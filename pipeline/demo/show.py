@@ -27,7 +27,7 @@ def write_demo(out: Path) -> Path:
         "calibration": {"samples": 8, "length": 256},
         # A model this small drifts far more than a 7B, so the limits are looser than the defaults.
         "quality": {
-            "max_kl": 0.5,
+            "max_kl": 0.75,
             "min_top1": 0.7,
             "repair": False,
             "samples": 8,
