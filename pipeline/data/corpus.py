@@ -55,13 +55,19 @@ def split(
     return [*chain.from_iterable(ordered[count:])], [rows[0] for rows in ordered[:count]]
 
 
+def _encode(tokenizer: Any, text: str, special: bool) -> Tokens:
+    """JSON can hold half of an emoji, where a log cut the text short. Tokenizers refuse that."""
+    whole = text.encode(errors="replace").decode()
+    return list(tokenizer.encode(whole, add_special_tokens=special))
+
+
 def render(example: Example, tokenizer: Any) -> Row:
     """Tokenize as vLLM's chat endpoint does: the template writes the special tokens itself."""
     messages = list(example.messages)
     if not messages or not tokenizer.chat_template:
         text = example.text or "\n\n".join(message["content"] for message in messages)
         rendered = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        tokens = tokenizer.encode(text, add_special_tokens=not rendered)
+        tokens = _encode(tokenizer, text, not rendered)
         return Row(tokens=tokens, prompt_length=(len(tokens) + 1) // 2)
 
     def encode(turns: Sequence[Any], prompt: bool) -> Tokens:
@@ -73,7 +79,7 @@ def render(example: Example, tokenizer: Any) -> Row:
             raise BadInput(
                 f"The chat template refuses the row that starts {example.prompt[:40]!r}: {error}"
             ) from None
-        return list(tokenizer.encode(text, add_special_tokens=False))
+        return _encode(tokenizer, text, False)
 
     answers = [at for at, message in enumerate(messages) if message["role"] == "assistant" and at]
     if not answers:

@@ -6,11 +6,13 @@ import pyarrow.parquet
 import pytest
 
 from pipeline.data import reading
+from pipeline.data.corpus import render
 from pipeline.data.reading import read_examples
 from pipeline.data.trace import read_trace
 from pipeline.drift.text import build_corpus
 from pipeline.errors import BadInput
 from pipeline.recipe import Calibration, Quality
+from tests import tiny
 
 ASKED, SAID = "天空是什么颜色; why", "Blue"
 TURNS = ({"role": "user", "content": ASKED}, {"role": "assistant", "content": SAID})
@@ -90,6 +92,13 @@ def test_a_long_file_is_sampled_by_content_and_never_held(
     assert {int(example.text) // 1000 for example in kept} == {0, 1, 2}
     path.write_text(header + "".join(reversed(rows)))
     assert read_examples(path) == kept
+
+
+@pytest.mark.parametrize("row", [{"text": "cut \ud83d"}, {"prompt": "cut \ud83d", "response": "a"}])
+def test_half_an_emoji_is_tokenized(row, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    (example,), tokenizer = read_examples(tmp_path / "a.jsonl"), tiny.tokenizer()
+    assert "cut ?" in tokenizer.decode(render(example, tokenizer).tokens)
 
 
 def test_a_trace_leaves_out_failed_requests_and_totals(tmp_path):
