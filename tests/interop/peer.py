@@ -1,4 +1,6 @@
-"""Runs in AutoAWQ's and AutoGPTQ's own environment: peer.py read|write awq|gptq FOLDER OUT [OPTION].
+"""Runs in AutoAWQ's and AutoGPTQ's own environment.
+
+    peer.py read|write awq|gptq FOLDER OUT [act-order]
 
 `read` saves the logits that the tool computes from a checkpoint. `write` quantizes a model.
 """

@@ -1,4 +1,4 @@
-"""The parts of the Hugging Face Hub's API that publishing uses, for the real client to talk to."""
+"""The parts of the Hugging Face Hub's API that tuneship uses, for the real client to talk to."""
 
 import base64
 import hashlib
@@ -84,6 +84,17 @@ class _Handler(BaseHTTPRequestHandler):
             content = next(one for one in history if one["id"] == revision)["files"][name]
             tag = hashlib.sha1(content).hexdigest()
             return self._reply(200, content, ETag=f'"{tag}"', X_Repo_Commit=revision)
+        if verb == "tree":
+            listed = [
+                {
+                    "type": "file",
+                    "path": name,
+                    "size": len(held),
+                    "oid": hashlib.sha1(held).hexdigest(),
+                }
+                for name, held in head["files"].items()
+            ]
+            return self._reply(200, listed)
         siblings = [{"rfilename": name} for name in head["files"]]
         return self._reply(200, {"id": repo, "sha": head["id"], "siblings": siblings})
 
