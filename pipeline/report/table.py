@@ -71,10 +71,11 @@ def _rows(report: RunReport, candidate: CandidateReport) -> Iterator[dict[str, s
         verdict = f"{candidate.status}: {candidate.cause}" if candidate.cause else candidate.status
         yield _row(candidate.name, candidate, None, verdict)
     winner = report.race.winner if report.race else None
+    other = "lost" if report.race and report.race.why else "undecided"
     for (label, alone), outcome in raced.items():
         won = winner is not None and outcome.trial == winner.trial
         verdict = (
-            ("winner" if alone else "led") if won else "lost" if candidate.may_win else "baseline"
+            ("winner" if alone else "led") if won else other if candidate.may_win else "baseline"
         )
         if outcome.problem and (candidate.may_win or not outcome.measured):
             verdict = outcome.problem

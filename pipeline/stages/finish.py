@@ -73,12 +73,13 @@ def course_for(
 
 
 def raced(run: Run, course: Course) -> Race:
-    clock, result = time.monotonic(), race(course)
-    for heat in result.heats:
-        run.took(
-            f"race: {heat.name}", clock, seconds := heat.seconds * (not heat.cached), heat.cached
-        )
-        clock += seconds
+    def after_heat(so_far: Race) -> None:
+        heat = so_far.heats[-1]
+        seconds = heat.seconds * (not heat.cached)
+        run.took(f"race: {heat.name}", time.monotonic() - seconds, seconds, heat.cached)
+        run.record(race=so_far)
+
+    result = race(course, after_heat)
     run.note(result.findings)
     run.record(race=result)
     if result.winner:

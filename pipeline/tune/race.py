@@ -1,7 +1,7 @@
 """Heats until no flag gains, then the winner alone."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pipeline import progress
@@ -34,7 +34,7 @@ class Race(Record):
     flags: list[Flag] = []
     env: dict[str, str] = {}
     baseline: Measurement | None = None
-    why: str
+    why: str = ""  # empty until the race has ended
     findings: list[Finding] = []
 
     @property
@@ -99,8 +99,9 @@ def _heat(
             return unsettled.heat
 
 
-def _search(course: Course) -> list[Heat]:
+def _search(course: Course) -> Iterator[Heat]:
     heats = [_heat(course, "heat 1", first_trials(course))]
+    yield heats[0]
     while leaders := ranked(course, heats[-1].outcomes):
         tried = [outcome.trial for heat in heats for outcome in heat.outcomes]
         if not (trials := next_trials(course, leaders[0], tried)):
@@ -111,7 +112,7 @@ def _search(course: Course) -> list[Heat]:
             )
             break
         heats.append(_heat(course, f"heat {len(heats) + 1}", [leaders[0].trial, *trials]))
-    return heats
+        yield heats[-1]
 
 
 def _findings(course: Course, heats: Sequence[Heat]) -> Iterator[Finding]:
@@ -137,8 +138,16 @@ def _findings(course: Course, heats: Sequence[Heat]) -> Iterator[Finding]:
                 )
 
 
-def race(course: Course) -> Race:
-    heats = _search(course)
+def race(course: Course, after_heat: Callable[[Race], None]) -> Race:
+    """`after_heat` is given the race so far, which is all there is if it is interrupted."""
+    heats: list[Heat] = []
+
+    def keep(heat: Heat) -> None:
+        heats.append(heat)
+        after_heat(Race(heats=heats))
+
+    for heat in _search(course):
+        keep(heat)
     contenders: dict[str, tuple[Outcome, Heat]] = {}
     for heat in reversed(heats):
         for outcome in ranked(course, heat.outcomes):
@@ -146,9 +155,7 @@ def race(course: Course) -> Race:
     baseline = next((one.measured for one in heats[0].outcomes if one.trial == BASELINE), None)
     winner, why, fallen = None, "", list[Trial]()
     for outcome, heat in contenders.values():
-        heats.append(
-            _heat(course, f"confirm {outcome.trial.label}", [outcome.trial], outcome.measured)
-        )
+        keep(_heat(course, f"confirm {outcome.trial.label}", [outcome.trial], outcome.measured))
         if (confirmed := heats[-1].outcomes[0]).qualifies:
             winner = confirmed
             why = why_it_won(

@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import load_recipe
 from pipeline.stages.run import Run
+from tests.flows.conftest import FOUR_BITS
 from tests.servers import until
 
 DYING_VLLM = """#!/bin/sh
@@ -41,7 +43,8 @@ def interrupt(words, at, number, cwd, env):
     }
     with subprocess.Popen(command, **options) as run:
         assert any(line.startswith(f"{at}: started") for line in run.stderr)
-        until(lambda: len(marked(mark)) >= 3)  # itself, a guard, and the step or the server
+        if not at.startswith("check"):  # which has no process of its own
+            until(lambda: len(marked(mark)) >= 3)  # itself, a guard, and the step or the server
         run.send_signal(number)
         assert "Traceback" not in run.stderr.read()
     assert run.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[number]
@@ -52,7 +55,9 @@ def test_a_run_resumes_after_each_interruption(project, prefect, tuneship, tmp_p
     words = ["--out", tmp_path, "--set", "candidates=[fp8]", "--set", "target.gpu=A10"]
     for at, number in (
         ("merge", signal.SIGKILL),
+        ("check the merged model", signal.SIGINT),
         ("verify the merge", signal.SIGINT),
+        ("record reference answers", signal.SIGKILL),
         ("quantize fp8", signal.SIGKILL),
         ("drift fp8", signal.SIGINT),
     ):
@@ -63,9 +68,17 @@ def test_a_run_resumes_after_each_interruption(project, prefect, tuneship, tmp_p
     assert report["candidates"][1]["drift"]["passed"] and not list(tmp_path.rglob("*.partial-*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_no_server_outlives_an_interrupted_race(number, shipped, project, prefect):
-    interrupt(["--fresh"], "race: heat 1", number, project, prefect)
+def test_an_interrupted_race_keeps_its_heats_and_no_server(shipped, project, prefect, tuneship):
+    settings = ["tuning.probe_s=0.25", f"candidates=[{FOUR_BITS[-1]}]", "publish=[]"]
+    words = [word for setting in settings for word in ("--set", setting)]
+    interrupt(words, "race: heat 1", signal.SIGKILL, project, prefect)
+    interrupt(words, f"race: confirm {FOUR_BITS[-1]}", signal.SIGINT, project, prefect)
+    last = max(project.glob("artifacts/runs/*/report.json"))
+    assert json.loads(last.read_text())["race"]["heats"][0]["outcomes"][1]["measured"]
+    assert "undecided" in last.with_suffix(".html").read_text()
+    report = tuneship("run", "recipe.yaml", *words, "--json", cwd=project, env=prefect).json
+    assert [heat["cached"] for heat in report["race"]["heats"]] == [True, False]
+    assert report["winner"] == FOUR_BITS[-1]
 
 
 def test_a_server_that_dies_gives_the_cause_from_its_log(
