@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from pipeline.child import TORCH_ENV
 from pipeline.cli.frame import RemoteCode, Reply, given
 from pipeline.errors import BadInput
 
@@ -196,6 +195,7 @@ def quantize(
     trust_remote_code: RemoteCode = False,
 ) -> Reply:
     """Make one quantized artifact."""
+    from pipeline.child import TORCH_ENV
     from pipeline.cli import tables
     from pipeline.quantize import quantize
     from pipeline.recipe import Calibration, validated
