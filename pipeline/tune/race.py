@@ -99,20 +99,18 @@ def _heat(
             return unsettled.heat
 
 
-def _search(course: Course) -> Iterator[Heat]:
-    heats = [_heat(course, "heat 1", first_trials(course))]
-    yield heats[0]
-    while leaders := ranked(course, heats[-1].outcomes):
-        tried = [outcome.trial for heat in heats for outcome in heat.outcomes]
-        if not (trials := next_trials(course, leaders[0], tried)):
-            break
-        if sum(heat.seconds for heat in heats) > course.recipe.tuning.budget_s:
-            progress.log.info(
-                "The time budget is spent, so %d more trials are left out.", len(trials)
-            )
-            break
-        heats.append(_heat(course, f"heat {len(heats) + 1}", [leaders[0].trial, *trials]))
-        yield heats[-1]
+def _trials_after(course: Course, heats: Sequence[Heat]) -> list[Trial]:
+    """The next heat's, with the leader first. There are none once the search is over."""
+    if not heats:
+        return first_trials(course)
+    leaders = ranked(course, heats[-1].outcomes)
+    tried = [outcome.trial for heat in heats for outcome in heat.outcomes]
+    if not leaders or not (trials := next_trials(course, leaders[0], tried)):
+        return []
+    if sum(heat.seconds for heat in heats) > course.recipe.tuning.budget_s:
+        progress.log.info("The time budget is spent, so %d more trials are left out.", len(trials))
+        return []
+    return [leaders[0].trial, *trials]
 
 
 def _findings(course: Course, heats: Sequence[Heat]) -> Iterator[Finding]:
@@ -146,8 +144,8 @@ def race(course: Course, after_heat: Callable[[Race], None]) -> Race:
         heats.append(heat)
         after_heat(Race(heats=heats))
 
-    for heat in _search(course):
-        keep(heat)
+    while trials := _trials_after(course, heats):
+        keep(_heat(course, f"heat {len(heats) + 1}", trials))
     contenders: dict[str, tuple[Outcome, Heat]] = {}
     for heat in reversed(heats):
         for outcome in ranked(course, heat.outcomes):
