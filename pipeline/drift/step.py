@@ -8,7 +8,7 @@ from pipeline.checkpoint.tokenizer import load_tokenizer
 from pipeline.data.corpus import Corpus
 from pipeline.data.reading import read_examples
 from pipeline.drift.results import Drifts, Verdict, judge
-from pipeline.drift.text import build_corpus, general_examples
+from pipeline.drift.text import build_corpus, read_general
 from pipeline.recipe import Calibration, Quality
 
 
@@ -42,7 +42,7 @@ def drift(
     quality, compute = quality or Quality(), Compute(trust_remote_code=trust_remote_code)
     examples, settings = read_examples(data), Calibration(samples=1, general_data=general_data)
     tuned = fetch_model(reference).folder
-    general = general_examples(None, settings)
+    general = read_general(settings)
     corpus = build_corpus(tuned, examples, general, settings, quality, trust_remote_code)
 
     def against(other: str | Path, text: Corpus) -> Drifts:

@@ -30,6 +30,10 @@ OPENINGS = (
 class GeneralText(Record):
     texts: list[str]
 
+    @property
+    def examples(self) -> list[Example]:
+        return [Example(text=text) for text in self.texts]
+
 
 def general_tokens_needed(calibration: Calibration, quality: Quality, has_data: bool) -> int:
     share = calibration.general_share if has_data else 1.0
@@ -65,10 +69,8 @@ def sample_general_text(model: Path, tokens: int, seed: int, compute: Compute) -
     )
 
 
-def general_examples(sampled: GeneralText | None, calibration: Calibration) -> list[Example]:
-    if calibration.general_data:
-        return read_examples(calibration.general_data)
-    return [Example(text=text) for text in sampled.texts] if sampled else []
+def read_general(calibration: Calibration) -> list[Example]:
+    return read_examples(calibration.general_data) if calibration.general_data else []
 
 
 def build_corpus(

@@ -16,8 +16,8 @@ from pipeline.data.reading import read_examples
 from pipeline.drift.results import NO_USER_DATA
 from pipeline.drift.text import (
     build_corpus,
-    general_examples,
     general_tokens_needed,
+    read_general,
     sample_general_text,
 )
 from pipeline.engine.versions import GPU_VERSION
@@ -118,7 +118,7 @@ def quantize(
                 with progress.stage("general text"):
                     needed = general_tokens_needed(settings, Quality(samples=1), bool(own))
                     sampled = sample_general_text(source.folder, needed, settings.seed, compute)
-            general = general_examples(sampled, settings)
+            general = sampled.examples if sampled else read_general(settings)
             held = quality if own else Quality(samples=1)
             windows = build_corpus(
                 source.folder, own, general, settings, held, trust_remote_code

@@ -9,7 +9,7 @@ from pipeline.checks.context import longer_context
 from pipeline.data.reading import read_examples, refuse_bad_data
 from pipeline.data.rows import Example
 from pipeline.data.trace import read_trace
-from pipeline.drift.text import general_examples
+from pipeline.drift.text import read_general
 from pipeline.engine.find import Engine, find_engine
 from pipeline.engine.flag_table import refuse_invalid_flags
 from pipeline.files import digest_of
@@ -76,7 +76,7 @@ def gather(run: Run) -> Inputs:
     recipe = run.recipe
     with run.timed("read the inputs"):
         examples = read_examples(recipe.data) if recipe.data else None
-        general = general_examples(None, recipe.calibration)
+        general = read_general(recipe.calibration)
         merging = fetch_inputs(recipe.base, recipe.adapters, recipe.trust_remote_code)
         refuse_unmergeable_base(merging)
         if recipe.context_length:

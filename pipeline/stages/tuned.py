@@ -13,7 +13,6 @@ from pipeline.drift.served import Reference, record_reference
 from pipeline.drift.text import (
     GeneralText,
     build_corpus,
-    general_examples,
     general_tokens_needed,
     sample_general_text,
 )
@@ -155,7 +154,7 @@ def general_text(run: Run, inputs: Inputs, quantizing: bool) -> GeneralText | No
 
 def corpus_of(run: Run, inputs: Inputs, model: Model, sampled: GeneralText | None) -> Corpus:
     recipe, quality = run.recipe, run.recipe.quality
-    general = inputs.general or general_examples(sampled, recipe.calibration)
+    general = sampled.examples if sampled else inputs.general
     if not inputs.examples:
         run.note([NO_USER_DATA.found("The recipe names no data.")])
 
