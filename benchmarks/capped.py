@@ -1,6 +1,6 @@
 """Runs the steps that hold a whole model, each under a cap on GPU memory.
 
-python -m benchmarks.capped FOLDER TUNED ARTIFACT ROWS [--max-memory-gib 16] [--together]
+python -m benchmarks.capped FOLDER TUNED ARTIFACT ROWS [--max-memory-gib 16] [--step NAME]...
 
 FOLDER comes from benchmarks.shape, TUNED is its merge, and ARTIFACT is that quantized.
 """
@@ -50,8 +50,13 @@ if __name__ == "__main__":
         parser.add_argument(name, type=Path)
     parser.add_argument("--max-memory-gib", type=float, default=16)
     parser.add_argument("--together", action="store_true", help="side by side, on a large card")
+    parser.add_argument("--step", choices=STEPS, action="append", help="default: all")
     given = parser.parse_args()
     os.environ.update(TORCH_ENV)
     with ThreadPoolExecutor(len(STEPS) if given.together else 1) as pool:
         imports = ["pipeline.checkpoint.loading"]
-        list(pool.map(lambda step: measure(step, imports, carry_out, given, step), STEPS))
+        list(
+            pool.map(
+                lambda step: measure(step, imports, carry_out, given, step), given.step or STEPS
+            )
+        )

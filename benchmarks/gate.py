@@ -21,6 +21,7 @@ from pipeline.recipe import Tuning
 from pipeline.registry import release_of
 
 WANTED_SLOWDOWN = 0.125
+TRIAL_ROUNDS = 3
 
 
 def slowed(profile: Profile, setting: str) -> Profile:
@@ -34,10 +35,10 @@ def count(given: argparse.Namespace) -> None:
     profile = release.manifest.profile(None, this_machine().device.name)
     names = ["the baseline", "itself", *given.slow]
     profiles = [profile, profile, *(slowed(profile, setting) for setting in given.slow)]
-    tuning = Tuning(rounds=given.rounds, probe_s=given.probe_s)
     with running([(release, one) for one in profiles], None, trust=True) as servers:
 
-        def compare(at: int) -> tuple[Check, float]:
+        def compare(at: int, rounds: int = given.rounds) -> tuple[Check, float]:
+            tuning = Tuning(rounds=rounds, probe_s=given.probe_s)
             pair = [(release, profiles[at]), (release, profile)]
             new, old = in_turns(pair, [servers[at], servers[0]], tuning)
             check = against_baseline(OBJECTIVES[new.objective], new, old, TOLERANCE, paired=True)
@@ -50,9 +51,8 @@ def count(given: argparse.Namespace) -> None:
             print(f"{names[at]}: {outcomes}, {statistics.fmean(slowdowns):+.1%} slower", flush=True)
 
         if given.slow:
-            tally(
-                min(range(2, len(names)), key=lambda at: abs(compare(at)[1] - WANTED_SLOWDOWN)), 10
-            )
+            slowdowns = {at: compare(at, TRIAL_ROUNDS)[1] for at in range(2, len(names))}
+            tally(min(slowdowns, key=lambda at: abs(slowdowns[at] - WANTED_SLOWDOWN)), 10)
         tally(1, 20)
 
 

@@ -6,10 +6,13 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar, cast
 
@@ -24,34 +27,68 @@ T = TypeVar("T")
 TORCH_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
+class _Child(Tethered):
+    """It imports `modules`, and then waits for its step."""
+
+    def __init__(self, log: Path, modules: Sequence[str] = ()) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._request = Path(self._folder.name, "request")
+        command = [sys.executable, "-P", "-m", "pipeline.child", str(self._request), *modules]
+        paths = os.pathsep.join(str(Path(path).resolve()) for path in sys.path)
+        super().__init__(command, TORCH_ENV | os.environ | {"PYTHONPATH": paths}, log, pipe=True)
+
+    def give(self, step: Callable[[], object]) -> None:
+        (draft := self._request.with_name("draft")).write_bytes(pickle.dumps(step))
+        draft.rename(self._request)
+
+    def stop(self) -> None:
+        super().stop()
+        assert self.guard.stdout
+        self.guard.stdout.close()
+        self._folder.cleanup()
+
+
 class Children:
     """The step processes of one run, so that all can be ended from any thread."""
 
     def __init__(self) -> None:
-        self._running: set[Tethered] = set()
+        self._running: set[_Child] = set()
+        self._waiting: dict[Path, _Child] = {}
+        self._lock = threading.Lock()
         self.stopped = False
+
+    def start_ahead(self, log: Path, modules: Sequence[str]) -> None:
+        """The process for a later `call` with this `log` does its imports now."""
+        with self._lock:
+            if not self.stopped and log not in self._waiting:
+                self._waiting[log] = _Child(log, modules)
+
+    def dismiss_waiting(self) -> None:
+        with self._lock:
+            unused, self._waiting = self._waiting, {}
+        for log, child in unused.items():
+            child.stop()
+            log.unlink()
 
     def stop(self) -> None:
         self.stopped = True
         for child in list(self._running):
             child.release()
+        self.dismiss_waiting()
 
     def call(self, log: Path, step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `step`, relaying its progress. What its libraries print goes to `log`."""
-        with tempfile.NamedTemporaryFile() as request:
-            pickle.dump(partial(step, *args, **kwargs), request)
-            request.flush()
-            command = [sys.executable, "-P", "-m", "pipeline.child", request.name]
-            paths = os.pathsep.join(str(Path(path).resolve()) for path in sys.path)
-            env = TORCH_ENV | os.environ | {"PYTHONPATH": paths}
-            with Tethered(command, env, log, pipe=True) as child:
-                self._running.add(child)
-                try:
-                    if self.stopped:
-                        raise EnvironmentFailure("The run was stopped.")
-                    return cast(T, _listen(child))
-                finally:
-                    self._running.discard(child)
+        with self._lock:
+            child = self._waiting.pop(log, None) or _Child(log)
+        with child:
+            self._running.add(child)
+            try:
+                if self.stopped:
+                    raise EnvironmentFailure("The run was stopped.")
+                child.give(partial(step, *args, **kwargs))
+                return cast(T, _listen(child))
+            finally:
+                self._running.discard(child)
 
 
 def _listen(child: Tethered) -> object:
@@ -94,13 +131,17 @@ class _Relay(logging.Handler):
             self.send("log", (record.levelno, record.getMessage()))
 
 
-def _serve(request: Path) -> None:
+def _serve(request: Path, modules: Sequence[str]) -> None:
     relay = _Relay(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)
     progress.log.addHandler(relay)
     progress.log.setLevel(logging.DEBUG)
     progress.log.propagate = False
     try:
+        for module in modules:
+            import_module(module)
+        while not request.exists():
+            time.sleep(0.05)
         relay.send("result", pickle.loads(request.read_bytes())())
     except TuneshipError as error:
         relay.send("error", error)
@@ -111,4 +152,4 @@ def _serve(request: Path) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+    _serve(Path(sys.argv[1]), sys.argv[2:])

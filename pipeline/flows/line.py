@@ -33,6 +33,15 @@ def _candidate(
         return Made(made.updated(status=status, cause=str(error)).report)
 
 
+def _expect_steps(run: Run, given: inputs.Inputs, candidates: Sequence[CandidateReport]) -> None:
+    if given.adapters:
+        run.expect("verify", "pipeline.merge.unmerged")
+    run.expect("reference", "pipeline.drift.generate")
+    for one in candidates[1:]:
+        if one.status == "ready" and one.name not in given.prebuilt:
+            run.expect(f"quantize {one.name}", "pipeline.quantize.compress")
+
+
 def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     """None where the race is left to another machine."""
     gathering = as_task("read the inputs", partial(inputs.gather, run), retried=True).submit()
@@ -44,6 +53,7 @@ def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     quantizing = any(one.status == "ready" for one in candidates[1:])
     merging = as_task("merge", partial(tuned.merged, run, given)).submit()
     sampling = as_task("general text", partial(tuned.general_text, run, given, quantizing)).submit()
+    _expect_steps(run, given, candidates)
     merged = merging.result()
     model = as_task("check", partial(tuned.checked, run, given, merged, vllm))()
     corpus = as_task(
@@ -66,6 +76,7 @@ def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     verifying.result()
     reference = answering.result()
     made = finish.survivors(run, [future.result() for future in making])
+    run.children.dismiss_waiting()  # their steps were cached
     if not engine:
         finish.hand_over(run, again)
         return None

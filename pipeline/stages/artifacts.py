@@ -86,6 +86,7 @@ class Workshop:
                 entry / MODEL,
                 run.compute,
             )
+            run.expect(f"drift {name}", "pipeline.drift.logits")
             return run.apart(f"quantize {name}", quantize_into, *arguments)
 
         need = Need(gpu=resident, host=size, disk=2 * artifact_bytes(run, candidate, size))

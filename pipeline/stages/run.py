@@ -115,9 +115,16 @@ class Run:
             self.took(name, time.monotonic(), 0, cached=True)
         return stored
 
+    def _log(self, name: str) -> Path:
+        return self.logs / (re.sub(r"[^\w.]+", "-", name) + ".log")
+
     def apart(self, name: str, function: Callable[..., T], *args: Any) -> T:
-        log = self.logs / (re.sub(r"[^\w.]+", "-", name) + ".log")
-        return self.children.call(log, function, *args)
+        return self.children.call(self._log(name), function, *args)
+
+    def expect(self, name: str, module: str) -> None:
+        """Imports take 10 s and more. With cores to spare, a later `apart` has them done."""
+        if self.slots.has_spare_cores:
+            self.children.start_ahead(self._log(name), ["transformers.modeling_utils", module])
 
     @property
     def compute(self) -> Compute:

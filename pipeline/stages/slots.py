@@ -32,6 +32,10 @@ class Slots:
         self._taken: list[Need] = []
         self._changed = threading.Condition()
 
+    @property
+    def has_spare_cores(self) -> bool:
+        return self._most >= 4
+
     def _fits(self, need: Need) -> bool:
         together = [*self._taken, need]
         return not self._taken or (

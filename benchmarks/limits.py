@@ -1,0 +1,115 @@
+"""Shows what limits throughput under each set of flags: the GPU, the engine or the API server.
+
+    python -m benchmarks.limits MODEL "MODEL stream-interval=4 kv-cache-dtype=fp8" ...
+
+The servers start together on one GPU, and take turns under load.
+"""
+
+import argparse
+import shlex
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pynvml
+import yaml
+
+from pipeline.bench.load import closed_loop
+from pipeline.bench.measure import warm_up
+from pipeline.bench.requests import Request, build_requests, lengths_of, random_text
+from pipeline.bench.stats import summarize
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.engine.find import find_engine
+from pipeline.engine.metrics import read_counters
+from pipeline.engine.server import Launch, Server
+from pipeline.hardware import Device, this_machine
+from pipeline.manifest.serve import START_SECONDS
+from pipeline.plan.shape import shape_of
+from pipeline.recipe import Slo, Workload
+from pipeline.tune.sharing import ample_pool, sharing_flags
+from pipeline.tune.single import UNKNOWN_CONTEXT, server_log
+
+STREAMS = 64
+WORKLOAD = Workload(concurrency=STREAMS, input_tokens=1024, output_tokens=128)
+REQUESTS = build_requests(WORKLOAD, random_text(32_000), UNKNOWN_CONTEXT)
+
+
+def launch_of(setup: str, device: Device) -> Launch:
+    folder, *settings = shlex.split(setup)
+    flags = {name: yaml.safe_load(value) for name, value in (s.split("=", 1) for s in settings)}
+    model = Checkpoint(Path(folder))
+    if not device.is_cpu and (shape := shape_of(model.config, 1)):
+        pool = ample_pool(shape, WORKLOAD, STREAMS, lengths_of(REQUESTS), 0)
+        flags = sharing_flags(model.weights_bytes, pool, device) | flags
+    return Launch(model.folder, "model", flags)
+
+
+@contextmanager
+def started(setups: Sequence[str]) -> Iterator[dict[str, Server]]:
+    machine = this_machine()
+    engine = find_engine(None, machine)
+    with ExitStack() as stack:
+        servers = {
+            setup: stack.enter_context(
+                Server(engine, launch_of(setup, machine.device), server_log("limits"))
+            )
+            for setup in setups
+        }
+        for server in servers.values():
+            stack.callback(server.process.release)
+        for server in servers.values():
+            server.wait_ready(START_SECONDS)
+        yield servers
+
+
+def _cpu_seconds(server: Server) -> tuple[float, float]:
+    """The API server's, and those of the processes that it started."""
+    front, *engine = psutil.Process(server.process.guard.pid).children(recursive=True)
+    return sum(front.cpu_times()[:2]), sum(sum(one.cpu_times()[:2]) for one in engine)
+
+
+def probe(server: Server, requests: Sequence[Request], seconds: float) -> str:
+    before, counters, busy = _cpu_seconds(server), read_counters(server.endpoint), list[int]()
+    gpu = None if this_machine().device.is_cpu else pynvml.nvmlDeviceGetHandleByIndex(0)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(closed_loop, server.endpoint, requests, STREAMS, seconds)
+        while not running.done():
+            time.sleep(0.2)
+            busy.append(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu if gpu else 0)
+    result, name = running.result(), "iteration_tokens_total_count"
+    front, engine = (
+        (b - a) / result.seconds for a, b in zip(before, _cpu_seconds(server), strict=True)
+    )
+    steps = read_counters(server.endpoint).get(name, 0) - counters.get(name, 0)
+    figures = summarize([result], Slo())
+    assert figures.itl and figures.ttft and figures.tpot, figures.first_failure
+    chunks = sum(len(sample.chunks) for sample in result.samples)
+    return (
+        f"{figures.tokens_per_s.value:,.0f} tokens/s, TTFT {figures.ttft.p50.value:.0f} ms, "
+        f"TPOT {figures.tpot.p50.value:.2f} ms, {steps * STREAMS / figures.requests:.0f} steps a "
+        f"wave, {sum(sample.tokens for sample in result.samples) / chunks:.2f} tokens a chunk "
+        f"every {figures.itl.p50.value:.2f} ms. Busy: GPU {statistics.fmean(busy):.0f}%, "
+        f"engine {engine:.0%}, API server {front:.0%}, client {result.client_load:.0%}"
+    )
+
+
+def compare(servers: dict[str, Server], rounds: int, seconds: float) -> None:
+    for server in servers.values():
+        warm_up(server.endpoint, REQUESTS, STREAMS)
+    for _ in range(rounds):
+        for setup, server in servers.items():
+            print(f"{setup}\n    {probe(server, REQUESTS, seconds)}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("setups", nargs="+")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--probe-s", type=float, default=3)
+    given = parser.parse_args()
+    with started(given.setups) as running:
+        compare(running, given.rounds, given.probe_s)
