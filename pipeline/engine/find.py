@@ -142,6 +142,10 @@ def check_engine(engine: Engine, machine: Machine) -> None:
         )
 
 
+def would_install(command: Sequence[str] | None, machine: Machine) -> bool:
+    return not _given(command) and not install.finished_mark(machine.device.is_cpu).exists()
+
+
 def find_engine(command: Sequence[str] | None, machine: Machine) -> Engine:
     """The named command, else the one on PATH, else a pinned one."""
     if given := _given(command):

@@ -61,11 +61,16 @@ def _fill(home: Path, cpu: bool) -> None:
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {CPU_VERSION}\n")
 
 
-def installed_vllm(cpu: bool) -> Path:
-    """The path of the `vllm` command."""
+def finished_mark(cpu: bool) -> Path:
+    """It is written last, as a virtual environment can't be renamed into place."""
     pins = f"{CPU_VERSION}-{digest_file(CPU_REQUIREMENTS).sha256[:8]}" if cpu else GPU_VERSION
     home = cache_folder() / f"vllm-{pins}-py{sys.version_info.major}.{sys.version_info.minor}"
-    whole = home / "installed"  # a virtual environment can't be renamed into place
+    return home / "installed"
+
+
+def installed_vllm(cpu: bool) -> Path:
+    """The path of the `vllm` command."""
+    home = (whole := finished_mark(cpu)).parent
     if cpu:
         progress.log.warning("%s", CPU_NOTICE)
     home.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from functools import partial
 from prefect.futures import PrefectFuture
 
 from pipeline import progress
+from pipeline.engine.find import would_install
 from pipeline.engine.versions import target_version
 from pipeline.errors import Rejected, TuneshipError
 from pipeline.flows.tasks import as_task
@@ -45,6 +46,8 @@ def _expect_steps(run: Run, given: inputs.Inputs, candidates: Sequence[Candidate
 def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     """None where the race is left to another machine."""
     gathering = as_task("read the inputs", partial(inputs.gather, run), retried=True).submit()
+    if would_install(run.recipe.engine.command, run.place.machine):
+        gathering.result()  # that takes minutes, which a bad input must not wait for
     engine = as_task("find vLLM", partial(inputs.engine_for, run))()
     vllm = engine.release if engine else target_version(None, run.place.device.is_cpu)
     given = gathering.result()

@@ -110,6 +110,13 @@ def test_a_missing_engine_is_found_before_any_work(project, prefect, tuneship, t
     assert not (tmp_path / "store/merge").exists()
 
 
+def test_a_bad_input_does_not_wait_for_vllm_to_install(project, prefect, tuneship, tmp_path):
+    words = ["run", "recipe.yaml", "--out", tmp_path, "--set", "base=acme/mistyped"]
+    env = prefect | {"TUNESHIP_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+    assert "acme/mistyped" in tuneship(*words, cwd=project, env=env, code=4).stdout
+    assert not (tmp_path / "cache").exists()
+
+
 def test_a_full_disk_is_refused_before_the_merge(project, tmp_path, monkeypatch):
     from pipeline.stages import inputs, planning
 
