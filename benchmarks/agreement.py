@@ -13,7 +13,7 @@ from pathlib import Path
 from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import build_requests, random_text
-from pipeline.bench.stats import summarize
+from pipeline.bench.stats import over_rounds, summarize
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.client import Endpoint
 from pipeline.recipe import Slo, Workload
@@ -61,7 +61,9 @@ def compare(given: argparse.Namespace) -> None:
         print(f"{own.requests} requests against {other['completed']}", flush=True)
     for at, metric in enumerate(METRICS):
         ours, reference = (statistics.fmean(pair[side][at] for pair in pairs) for side in (0, 1))
-        print(f"{metric}: {ours:.4g} against {reference:.4g}, {ours / reference - 1:+.1%}")
+        gap = over_rounds([mine[at] / other[at] - 1 for mine, other in pairs])
+        interval = f" ({gap.low:+.1%} to {gap.high:+.1%})" if len(pairs) > 1 else ""
+        print(f"{metric}: {ours:.4g} against {reference:.4g}, {gap.value:+.1%}{interval}")
 
 
 if __name__ == "__main__":
@@ -73,5 +75,5 @@ if __name__ == "__main__":
     parser.add_argument("--input-tokens", type=int, default=1024)
     parser.add_argument("--output-tokens", type=int, default=128)
     parser.add_argument("--waves", type=int, default=8, help="requests a stream, in each round")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=6)
     compare(parser.parse_args())

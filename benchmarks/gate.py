@@ -12,8 +12,9 @@ from collections import Counter
 
 import yaml
 
+from pipeline.bench.measure import Measurement
 from pipeline.gate.judge import OBJECTIVES, Check, against_baseline
-from pipeline.gate.remeasure import in_turns, running
+from pipeline.gate.remeasure import running, until_decided
 from pipeline.gate.step import PROBE_SECONDS, ROUNDS, TOLERANCE
 from pipeline.hardware import this_machine
 from pipeline.manifest import Flag, Profile
@@ -30,6 +31,11 @@ def slowed(profile: Profile, setting: str) -> Profile:
     return profile.model_copy(update={"flags": [*profile.flags, slow]})
 
 
+def judge(results: list[Measurement]) -> list[Check]:
+    new, old = results
+    return [against_baseline(OBJECTIVES[new.objective], new, old, TOLERANCE, paired=True)]
+
+
 def count(given: argparse.Namespace) -> None:
     release = release_of(given.release)
     profile = release.manifest.profile(None, this_machine().device.name)
@@ -40,9 +46,8 @@ def count(given: argparse.Namespace) -> None:
         def compare(at: int, rounds: int = given.rounds) -> tuple[Check, float]:
             tuning = Tuning(rounds=rounds, probe_s=given.probe_s)
             pair = [(release, profiles[at]), (release, profile)]
-            new, old = in_turns(pair, [servers[at], servers[0]], tuning)
-            check = against_baseline(OBJECTIVES[new.objective], new, old, TOLERANCE, paired=True)
-            print(names[at], check.outcome, check.detail, flush=True)
+            (check,), (new, old) = until_decided(pair, [servers[at], servers[0]], tuning, judge)
+            print(names[at], check.outcome, check.detail, f"{len(new.rounds)} rounds", flush=True)
             return check, old.merit / new.merit - 1
 
         def tally(at: int, times: int) -> None:

@@ -2,23 +2,20 @@
 
 import math
 import statistics
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 from pipeline.bench.crossing import crossing, strain
 from pipeline.bench.load import Probe, closed_loop, open_loop
 from pipeline.bench.requests import Request
 from pipeline.bench.stats import Estimate, Figures, over_rounds, summarize, tokens_per_s
+from pipeline.bench.turns import Turns
 from pipeline.engine.client import Endpoint
 from pipeline.engine.metrics import between, read_counters, watching_kv
 from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import Tuning, Workload
 from pipeline.record import Record
-
-T = TypeVar("T")
-Turns = Generator[None, None, T]  # yields between probes
 
 WARM_UP_TOKENS = 16
 GOODPUT_PRECISION = 1.06
@@ -56,14 +53,6 @@ class Measurement(Record):
 
 def streams_for(workload: Workload, cpu: bool) -> int:
     return workload.concurrency or (1 if workload.goal == "latency" else 4 if cpu else 64)
-
-
-def finish(turns: Turns[T]) -> T:
-    while True:
-        try:
-            next(turns)
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
 
 
 def warm_up(endpoint: Endpoint, requests: Sequence[Request], streams: int) -> float:
@@ -108,6 +97,10 @@ class Meter:
     droppable: bool = True  # once a rival has clearly beaten it
     curve: list[Figures] = field(default_factory=list)
     kv_use: list[float] = field(default_factory=list)
+    # The rounds so far, which a later call for more rounds adds to.
+    probes: list[Probe] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    before_rounds: dict[str, float] = field(default_factory=dict)
 
     def _counters(self) -> dict[str, float]:
         self.kv_use.clear()
@@ -136,23 +129,26 @@ class Meter:
         least = min(100, math.ceil(1 / max(1 - self.workload.slo.attainment, 0.01)))
         return max(self.tuning.probe_s, least / rate)
 
-    def fixed_load(self, rivals: Field | None) -> Turns[Measurement]:
+    def fixed_load(self, rivals: Field | None, look: int = 1) -> Turns[Measurement]:
+        """Measures until there are `look` times the tuning's rounds."""
         goal, rate = self.workload.goal, self.workload.rate
         seconds = self._open_seconds(rate) if rate else self.tuning.probe_s
-        before, probes, scores = self._counters(), [], []
-        for turn in range(self.tuning.rounds):
+        probes, scores, rounds = self.probes, self.scores, look * self.tuning.rounds
+        if not probes:
+            self.before_rounds = self._counters()
+        for turn in range(len(scores), rounds):
             probes.append(probe := _whole(self._probe(rate, seconds, turn)))
             scores.append(
                 tokens_per_s(probe)
                 if goal == "throughput"
                 else 1000 * statistics.fmean(sample.end_to_end for sample in probe.samples)
             )
-            figures = self._figures(probes, rate, before)
+            figures = self._figures(probes, rate, self.before_rounds)
             result = Measurement(
                 objective=goal,
                 score=over_rounds(scores),
                 meets_slo=self._holds(figures),
-                complete=turn + 1 == self.tuning.rounds,
+                complete=turn + 1 == rounds,
                 rounds=scores,
                 figures=figures,
                 curve=[figures],
@@ -241,18 +237,18 @@ class Meter:
             curve=found.curve,
         )
 
-    def goodput_by_round(self, known: Measurement) -> Turns[Measurement]:
+    def goodput_by_round(self, known: Measurement, look: int = 1) -> Turns[Measurement]:
         """A goodput for each round, so that two servers pair up. Figures are at `known`'s rate."""
         start, slo = known.score.value, self.workload.slo
         arrivals = start * max(_settling_seconds(known.figures), self._open_seconds(start))
-        at_start, found = list[Probe](), list[float]()
+        at_start, found = self.probes, self.scores
 
         def strain_at(turn: int, rate: float) -> float:
             probe = _whole(self._probe(rate, arrivals / rate, turn))
             at_start.extend([probe] * (rate == start))
             return strain(probe, slo)
 
-        for turn in range(self.tuning.rounds):
+        for turn in range(len(found), look * self.tuning.rounds):
             guess = statistics.median(found or [start])
             found.append((yield from crossing(partial(strain_at, turn), start, guess)))
             if not any(found[-2:]) and turn:  # probes at such low rates are very slow

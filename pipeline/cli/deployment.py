@@ -253,7 +253,10 @@ def gate(
     measure: Annotated[
         bool, Option("--measure", help="Measure both again here, in turns.")
     ] = False,
-    rounds: Rounds = 8,
+    rounds: Annotated[
+        int,
+        Option(min=2, help="Rounds to measure. A close verdict takes up to four times as many."),
+    ] = 8,
     probe_s: ProbeSeconds = 3,
     junit: Annotated[Path | None, Option(help="Write JUnit XML to this file.")] = None,
     summary: Annotated[Path | None, Option(help="Append a Markdown summary to this file.")] = None,

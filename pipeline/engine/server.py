@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from pipeline.engine.client import Endpoint
 from pipeline.engine.find import Engine
 from pipeline.engine.flags import arguments
@@ -18,6 +20,7 @@ from pipeline.tether import Tethered, free_port
 
 LOOPBACK = "127.0.0.1"
 DYING_SECONDS = 10
+GLANCE_SECONDS, MOST_GLANCES = 0.05, 40
 UNLESS_SET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK, "PYTHONUNBUFFERED": "1"}
 
 
@@ -92,6 +95,20 @@ class Server:
                 )
             time.sleep(0.25)
         return read_startup(self.process.output())
+
+    def wait_idle(self) -> None:
+        """vLLM's workers spin for a second after their last step, which slows a neighbour."""
+        with suppress(psutil.NoSuchProcess):
+            processes = psutil.Process(self.process.guard.pid).children(recursive=True)
+
+            def used() -> float:
+                return sum(sum(one.cpu_times()[:2]) for one in processes)
+
+            for _ in range(MOST_GLANCES):
+                before = used()
+                time.sleep(GLANCE_SECONDS)
+                if used() - before < GLANCE_SECONDS / 4:
+                    return
 
     def stop(self) -> None:
         self.process.stop()

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from pydantic import Field
+
 from pipeline.bench.measure import Measurement
 from pipeline.bench.stats import Estimate, over_rounds
 from pipeline.drift.results import Verdict
@@ -15,6 +17,7 @@ from pipeline.record import Record
 Outcome = Literal["pass", "fail", "inconclusive"]
 
 CONFIDENCE = 0.9  # each side of the interval is a one-sided 95% bound
+LOOK_CONFIDENCE = 0.96  # for each look at growing evidence, so that all three keep that bound
 SPEED = re.compile(r"(ttft|tpot|e2e)\.(mean|p50|p95|p99)|throughput|goodput")
 DRIFT = ("kl", "top1")
 HIGHER_IS_BETTER = ("throughput", "goodput", "top1")
@@ -25,6 +28,7 @@ class Check(Record):
     name: str
     outcome: Outcome
     detail: str
+    too_close: bool = Field(default=False, exclude=True)  # more rounds may decide it
 
 
 class Gate(Record):
@@ -69,12 +73,14 @@ def _too_few(name: str, metric: str, measured: Measurement) -> Check:
     return Check(name=name, outcome="inconclusive", detail=detail)
 
 
-def _side(estimate: Estimate, limit: float, at_least: bool) -> Outcome:
+def _check(name: str, estimate: Estimate, limit: float, at_least: bool, detail: str) -> Check:
     low = -math.inf if estimate.low is None else estimate.low
     high = math.inf if estimate.high is None else estimate.high
     if low >= limit if at_least else high <= limit:
-        return "pass"
-    return "fail" if (high < limit if at_least else low > limit) else "inconclusive"
+        return Check(name=name, outcome="pass", detail=detail)
+    if high < limit if at_least else low > limit:
+        return Check(name=name, outcome="fail", detail=detail)
+    return Check(name=name, outcome="inconclusive", detail=detail, too_close=True)
 
 
 def _goodput(measured: Measurement) -> Estimate:
@@ -92,7 +98,10 @@ def _shown(estimate: Estimate, form: str) -> str:
     return f"{estimate.value:{form}} ({low} to {high})"
 
 
-def within_limit(metric: str, limit: float, measured: Measurement, drift: Verdict | None) -> Check:
+def within_limit(
+    metric: str, limit: float, measured: Measurement, drift: Verdict | None, live: bool
+) -> Check:
+    """`live` evidence is being measured now, and may be judged again with more rounds."""
     at_least = metric in HIGHER_IS_BETTER
     name = f"{metric} {'>=' if at_least else '<='} {limit:g}"
     if metric in DRIFT:  # unquantized weights have none
@@ -103,14 +112,12 @@ def within_limit(metric: str, limit: float, measured: Measurement, drift: Verdic
         )
         estimate = Estimate(value=value, low=value, high=value)
     elif rounds := _rounds(measured, metric):
-        estimate = over_rounds(rounds, CONFIDENCE)
+        estimate = over_rounds(rounds, LOOK_CONFIDENCE if live else CONFIDENCE)
     elif metric == "goodput":
         estimate = _goodput(measured)
     else:
         return _too_few(name, metric, measured)
-    return Check(
-        name=name, outcome=_side(estimate, limit, at_least), detail=_shown(estimate, ".5g")
-    )
+    return _check(name, estimate, limit, at_least, _shown(estimate, ".5g"))
 
 
 def log_ratio(ours: Sequence[float], theirs: Sequence[float], paired: bool) -> Estimate:
@@ -118,8 +125,8 @@ def log_ratio(ours: Sequence[float], theirs: Sequence[float], paired: bool) -> E
     from scipy.special import stdtrit
 
     a, b = ([math.log(value) for value in values] for values in (ours, theirs))
-    if paired:
-        return over_rounds([x - y for x, y in zip(a, b, strict=True)], CONFIDENCE)
+    if paired:  # a server that holds no rate has fewer rounds
+        return over_rounds([x - y for x, y in zip(a, b, strict=False)], LOOK_CONFIDENCE)
     gap, spreads = (
         statistics.fmean(a) - statistics.fmean(b),
         [statistics.variance(v) / len(v) for v in (a, b)],
@@ -139,7 +146,7 @@ def against_baseline(
     if metric == "goodput" and not (paired and ours.meets_slo and theirs.meets_slo):
         found, known = _goodput(ours), _goodput(theirs).value
         detail = f"{_shown(found, '.4g')} against {known:.4g} requests/s"
-        return Check(name=name, outcome=_side(found, (1 - tolerance) * known, True), detail=detail)
+        return _check(name, found, (1 - tolerance) * known, True, detail)
     if ours.figures.rate != theirs.figures.rate:
         raise BadInput(
             f"Each was measured at its own goodput, so their {metric} can't be compared. Give it "
@@ -152,8 +159,4 @@ def against_baseline(
     detail = (
         f"{statistics.fmean(a):.5g} against {statistics.fmean(b):.5g}: {_shown(change, '+.1%')}"
     )
-    return Check(
-        name=name,
-        outcome=_side(change, -tolerance if at_least else tolerance, at_least),
-        detail=detail,
-    )
+    return _check(name, change, -tolerance if at_least else tolerance, at_least, detail)

@@ -1,17 +1,19 @@
 """Measuring releases again, side by side on this machine and never from a cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from pipeline import progress
-from pipeline.bench.measure import Measurement, Meter, Turns, streams_for, warm_up
+from pipeline.bench.measure import Measurement, Meter, streams_for, warm_up
 from pipeline.bench.requests import stand_ins
+from pipeline.bench.turns import LOOKS, Turns, take_turns
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.find import find_engine
 from pipeline.engine.server import Launch, Server
 from pipeline.engine.turn import sole_use
 from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.gate.judge import Check, overall
 from pipeline.hardware import GIB, Device, free_bytes, other_users, this_machine
 from pipeline.manifest import Profile, Release
 from pipeline.manifest.serve import START_SECONDS, launch_of
@@ -81,18 +83,22 @@ def running(
         yield servers
 
 
-def _whole(meter: Meter, known: Measurement) -> Turns[Measurement]:
-    if known.objective != "goodput":
-        return (yield from meter.measure())
-    warm_up(meter.endpoint, meter.requests, meter.streams)
-    yield
-    return (yield from meter.goodput_by_round(known))
+def _rounds(meter: Meter, known: Measurement, look: int) -> Turns[Measurement]:
+    if look == LOOKS[0]:
+        warm_up(meter.endpoint, meter.requests, meter.streams)
+        yield
+    if known.objective == "goodput":
+        return (yield from meter.goodput_by_round(known, look))
+    return (yield from meter.fixed_load(None, look))
 
 
-def in_turns(
-    contenders: Sequence[Contender], servers: Sequence[Server], tuning: Tuning
-) -> list[Measurement]:
-    """All get the first one's workload. Who goes first alternates, so a trend favours neither."""
+def until_decided(
+    contenders: Sequence[Contender],
+    servers: Sequence[Server],
+    tuning: Tuning,
+    judge: Callable[[list[Measurement]], list[Check]],
+) -> tuple[list[Check], list[Measurement]]:
+    """All get the first one's workload. Rounds are added while they may change the verdict."""
     profile = contenders[0][1]
     sizes = [
         Checkpoint(release.folder / own.weights).config.get("vocab_size", 0)
@@ -104,14 +110,10 @@ def in_turns(
         Meter(server.endpoint, requests, profile.workload, tuning, streams) for server in servers
     ]
     known = contenders[-1][1].measured  # the baseline's, where there is one
-    waiting, results = [(at, _whole(meter, known)) for at, meter in enumerate(meters)], {}
     with progress.stage("measure"):
-        while waiting := [pair for pair in reversed(waiting) if pair[0] not in results]:
-            for at, turns in waiting:
-                try:
-                    next(turns)
-                except StopIteration as end:
-                    results[at] = end.value
-                except EnvironmentFailure as error:
-                    raise servers[at].explain(error) from None
-    return [results[at] for at in range(len(servers))]
+        for look in LOOKS:
+            results = take_turns(servers, [_rounds(meter, known, look) for meter in meters])
+            checks = judge(results)
+            if overall(checks) == "fail" or not any(check.too_close for check in checks):
+                break
+    return checks, results

@@ -1,6 +1,8 @@
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+from pipeline.bench.measure import Measurement
 from pipeline.errors import BadInput
 from pipeline.gate.judge import (
     OBJECTIVES,
@@ -11,7 +13,7 @@ from pipeline.gate.judge import (
     refuse_unknown_metrics,
     within_limit,
 )
-from pipeline.gate.remeasure import in_turns, running
+from pipeline.gate.remeasure import running, until_decided
 from pipeline.hardware import this_machine
 from pipeline.manifest import Manifest, Profile
 from pipeline.recipe import Tuning
@@ -93,23 +95,31 @@ def gate(
     chosen = ours.profiles
     if profile or measure:
         chosen = [ours.profile(profile, this_machine().device.name)]
+
+    def judge(own: Profile, results: list[Measurement]) -> list[Check]:
+        new, drift = results[0], ours.weights[own.weights].drift
+        metrics = dict.fromkeys([OBJECTIVES[own.workload.goal], *compare])
+        return [
+            *(within_limit(name, limit, new, drift, measure) for name, limit in limits.items()),
+            *(
+                against_baseline(metric, new, old, tolerance, measure)
+                for old in results[1:]
+                for metric in metrics
+            ),
+        ]
+
     checks: list[Check] = []
     for own in chosen:
         other = _counterpart(own, theirs) if theirs else None
-        results = [one.measured for one in (own, other) if one]
         if measure:
             contenders = [(release_of(manifest), own)]
             contenders += [(release_of(baseline), other)] if baseline and other else []
+            tuning = Tuning(rounds=rounds, probe_s=probe_s)
             with running(contenders, engine, trust) as servers:
-                results = in_turns(contenders, servers, Tuning(rounds=rounds, probe_s=probe_s))
-        drift = ours.weights[own.weights].drift
-        found = [within_limit(metric, limit, results[0], drift) for metric, limit in limits.items()]
-        if other:
-            metrics = dict.fromkeys([OBJECTIVES[own.workload.goal], *compare])
-            found += [
-                against_baseline(metric, results[0], results[1], tolerance, measure)
-                for metric in metrics
-            ]
+                found, results = until_decided(contenders, servers, tuning, partial(judge, own))
+            notes.append(f"It took {len(results[-1].rounds)} rounds.")
+        else:
+            found = judge(own, [one.measured for one in (own, other) if one])
         checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in found]
     if not checks:
         notes.append("No limit was given either, so nothing decides.")

@@ -4,18 +4,20 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import psutil
 
 from pipeline import progress
-from pipeline.bench.measure import Field, Measurement, Meter, Turns
+from pipeline.bench.measure import Field, Measurement, Meter
+from pipeline.bench.turns import LOOKS, Turns, take_turns
 from pipeline.drift.served import measure_served, objections
 from pipeline.engine.server import Launch, Server
 from pipeline.errors import EnvironmentFailure
 from pipeline.hardware import GIB, free_bytes
 from pipeline.tune.course import Course, Outcome, Trial
-from pipeline.tune.ranking import BASELINE
+from pipeline.tune.ranking import BASELINE, too_close
 from pipeline.tune.settings import env_of, flags_of, kv_pool_bytes, shared_bytes
 from pipeline.tune.sharing import sharing_flags
 
@@ -45,47 +47,56 @@ def _launch(course: Course, trial: Trial, shared: bool) -> Launch:
     return Launch(entry.folder, course.recipe.name, flags, env_of(course, trial))
 
 
-def _turns(
-    course: Course,
-    trial: Trial,
-    server: Server,
-    rivals: Field,
-    found: Measurement | None,
-    confirming: bool,
-) -> Turns[Outcome]:
-    recipe, outcome = course.recipe, Outcome(trial=trial)
-    meter = Meter(
-        server.endpoint,
-        course.requests,
-        recipe.workload,
-        recipe.tuning,
-        course.streams,
-        FRESH_SEED * confirming,
-    )
-    meter.droppable = trial != BASELINE  # which is measured in full, however slow
-    try:
-        outcome = outcome.model_copy(
-            update={"startup": server.wait_ready(recipe.engine.start_timeout_s)}
-        )
-        yield
-        # The warm-up comes first, so that it sees the server cold.
-        measuring = meter.measure(rivals if course.entries[trial.entry].may_win else None, found)
-        yield next(measuring)
-        served = measure_served(server.endpoint, course.reference)
-        outcome = outcome.model_copy(
-            update={"served": served, "objections": objections(served, recipe.quality)}
-        )
-        yield
-        if not outcome.objections:
-            measured = yield from measuring
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            outcome = outcome.model_copy(update={"measured": measured, "measured_at": now})
-    except EnvironmentFailure as error:
-        if outcome.startup:
-            error = server.explain(error)
-        outcome = outcome.model_copy(update={"failure": str(error)})
-        server.stop()
-    return outcome
+@dataclass
+class _Runner:
+    course: Course
+    server: Server
+    meter: Meter
+    outcome: Outcome
+
+    def _record(self, **facts: object) -> None:
+        self.outcome = self.outcome.model_copy(update=facts)
+
+    def _fail(self, error: EnvironmentFailure) -> None:
+        explained = self.server.explain(error) if self.outcome.startup else error
+        self._record(failure=str(explained), measured=None)
+        self.server.stop()
+
+    def turns(self, rivals: Field, found: Measurement | None) -> Turns[None]:
+        recipe, entry = self.course.recipe, self.course.entries[self.outcome.trial.entry]
+        try:
+            self._record(startup=self.server.wait_ready(recipe.engine.start_timeout_s))
+            yield
+            # The warm-up comes first, so that it sees the server cold.
+            measuring = self.meter.measure(rivals if entry.may_win else None, found)
+            yield next(measuring)
+            served = measure_served(self.server.endpoint, self.course.reference)
+            self._record(served=served, objections=objections(served, recipe.quality))
+            yield
+            if not self.outcome.objections:
+                self._record(measured=(yield from measuring))
+                self._record(measured_at=datetime.now(UTC).isoformat(timespec="seconds"))
+        except EnvironmentFailure as error:
+            self._fail(error)
+
+    def more_rounds(self, look: int) -> Turns[None]:
+        assert self.outcome.measured
+        cold = {"first_request_ms": self.outcome.measured.first_request_ms}
+        try:
+            measured = yield from self.meter.fixed_load(None, look)
+            self._record(measured=measured.model_copy(update=cold))
+        except EnvironmentFailure as error:
+            self._fail(error)
+
+
+def _probe_in_turns(
+    runners: Sequence[_Runner], work: Sequence[Turns[None]], steps: Sequence[str] = ()
+) -> None:
+    def announce(at: int, turn: int) -> None:
+        doing = steps[turn] if turn < len(steps) else f"probe {turn + 1 - len(steps)}"
+        progress.advance(f"{runners[at].outcome.trial.label}: {doing}", at, len(runners))
+
+    take_turns([runner.server for runner in runners], work, announce)
 
 
 def _run_group(
@@ -96,37 +107,33 @@ def _run_group(
     found: Measurement | None,
     confirming: bool,
 ) -> list[Outcome]:
-    outcomes: dict[int, Outcome] = {}
+    recipe, runners = course.recipe, []
     with ExitStack() as stack:
-        servers = []
         for trial in group:
             log = course.logs / (
                 re.sub(r"[^\w.=]+", "-", f"vllm {name} {trial.label}")[:200] + ".log"
             )
             launch = _launch(course, trial, len(group) > 1)
-            servers.append(stack.enter_context(Server(course.engine, launch, log)))
-        for server in servers:
-            stack.callback(server.process.release)  # so that they all shut down at once
-        running = {
-            at: _turns(course, group[at], server, rivals, found, confirming)
-            for at, server in enumerate(servers)
-        }
-        turn = 0
-        while running:
-            doing = (
-                ("starting", "warming up", "checking drift")[turn]
-                if turn < 3
-                else f"probe {turn - 2}"
+            server = stack.enter_context(Server(course.engine, launch, log))
+            meter = Meter(
+                server.endpoint,
+                course.requests,
+                recipe.workload,
+                recipe.tuning,
+                course.streams,
+                seed=FRESH_SEED * confirming,
+                droppable=trial != BASELINE,  # which is measured in full, however slow
             )
-            for at, turns in list(running.items()):
-                progress.advance(f"{group[at].label}: {doing}", at, len(group))
-                try:
-                    next(turns)
-                except StopIteration as end:
-                    outcomes[at] = end.value
-                    del running[at]
-            turn += 1
-    return [outcomes[at] for at in range(len(group))]
+            runners.append(_Runner(course, server, meter, Outcome(trial=trial)))
+        for runner in runners:
+            stack.callback(runner.server.process.release)  # so that they all shut down at once
+        steps = ("starting", "warming up", "checking drift")
+        _probe_in_turns(runners, [runner.turns(rivals, found) for runner in runners], steps)
+        for look in LOOKS[1:]:
+            close = too_close(course, [runner.outcome for runner in runners])
+            tied = [runner for runner in runners if runner.outcome in close]
+            _probe_in_turns(tied, [runner.more_rounds(look) for runner in tied])
+    return [runner.outcome for runner in runners]
 
 
 def run_heat(

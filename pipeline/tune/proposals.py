@@ -16,6 +16,8 @@ from pipeline.tune.course import Course, Outcome, Trial
 FEW_STREAMS = 8
 LEAST_BUDGET = 1024  # smaller steps leave the matrix units idle
 SHORT_STEP_MS = 20
+HOST_STEP_MS = 10  # what the engine's one core spends on a step that holds a prompt
+STREAM_INTERVAL = 8
 USUAL_GRAPH, LARGEST_GRAPH = 512, 2048  # tokens in a step
 NGRAM = {
     "method": "ngram",
@@ -59,6 +61,18 @@ def _graphs(course: Course, name: str, tokens: int) -> list[Flag]:
     return _flag("max-cudagraph-capture-size", tokens, why)
 
 
+def _fewer_chunks(course: Course, name: str) -> list[Flag]:
+    """Only where the GPU outruns the host, and no limit says that someone reads along."""
+    workload = course.recipe.workload
+    ceiling = course.entries[name].planned.decode_ceiling_tokens_per_s
+    unwatched = workload.goal == "throughput" and not workload.slo.tpot_ms
+    quick = ceiling and 1000 / ceiling < HOST_STEP_MS / 2
+    if not unwatched or not quick or "stream-interval" in course.recipe.engine.flags:
+        return []
+    why = f"Sending {STREAM_INTERVAL} tokens a chunk spares the host, which a fast GPU waits for."
+    return _flag("stream-interval", STREAM_INTERVAL, why)
+
+
 def _token_budget(course: Course, name: str) -> Iterator[list[Flag]]:
     """For a load whose prompts, arriving together, fill more than one step."""
     lengths, (budget, sequences) = course.lengths, batch_defaults(course.machine.device)
@@ -66,12 +80,15 @@ def _token_budget(course: Course, name: str) -> Iterator[list[Flag]]:
         return
     even = course.streams * lengths.mean / lengths.output_tokens
     smaller = max(LEAST_BUDGET, sequences, 2 ** math.ceil(math.log2(even)))
+    while (_step_floor(course, name, smaller) or math.inf) < HOST_STEP_MS:
+        smaller *= 2
     if (floor := _step_floor(course, name, budget)) and floor < SHORT_STEP_MS:
         why = "A full step is so short that the work between steps counts."
         yield _flag("max-num-batched-tokens", 2 * budget, why)
     elif smaller < budget:
         why = "Prompts spread over more steps, which read the weights for decoding anyway."
-        yield _flag("max-num-batched-tokens", smaller, why) + _graphs(course, name, smaller)
+        flags = _flag("max-num-batched-tokens", smaller, why) + _graphs(course, name, smaller)
+        yield flags + _fewer_chunks(course, name)
 
 
 def _by_plan(course: Course, name: str) -> Iterator[list[Flag]]:

@@ -1,6 +1,7 @@
 """Who won, and why, in words."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 from pipeline.bench.measure import LEAST_GAIN, Measurement
@@ -12,14 +13,35 @@ CLEAR_GAIN = 1.25
 BASELINE = Trial(entry=UNQUANTIZED)
 
 
+def _gains(ours: Measurement, theirs: Measurement) -> list[float]:
+    """Logs of ratios. A round sends both the same requests, so rounds pair up."""
+    pairs = zip(ours.rounds, theirs.rounds, strict=False)
+    return [math.log(ours.merit_of(a) / theirs.merit_of(b)) for a, b in pairs]
+
+
+def _leads(ours: Measurement, theirs: Measurement) -> bool:
+    return statistics.fmean(_gains(ours, theirs)) >= math.log(LEAST_GAIN)
+
+
+def _fastest(course: Course, outcomes: Sequence[Outcome]) -> Outcome:
+    """In the rounds that all ran, as the machine may have changed its speed in a tie-break."""
+
+    def merit(one: Outcome) -> float:
+        if not one.measured or one.measured.objective == "goodput":
+            return one.merit
+        shared = one.measured.rounds[: course.recipe.tuning.rounds]
+        return one.measured.merit_of(statistics.fmean(shared))
+
+    return max(outcomes, key=merit)
+
+
 def beats(ours: Measurement, theirs: Measurement) -> bool:
-    """By more than the noise. A round sends both the same requests, so rounds pair up."""
+    """By more than the noise."""
     if ours.objective == "goodput":  # it held a higher rate than one that the other failed
         return ours.score.value >= LEAST_GAIN * (theirs.score.high or math.inf)
-    if ours.merit < LEAST_GAIN * theirs.merit:
+    if not _leads(ours, theirs):
         return False
-    pairs = zip(ours.rounds, theirs.rounds, strict=False)
-    gains = [math.log(ours.merit_of(a) / theirs.merit_of(b)) for a, b in pairs]
+    gains = _gains(ours, theirs)
     return min(gains) > math.log(CLEAR_GAIN) or (over_rounds(gains, confidence=0.9).low or 0) > 0
 
 
@@ -28,7 +50,7 @@ def ranked(course: Course, outcomes: Sequence[Outcome]) -> list[Outcome]:
     left = [one for one in outcomes if one.qualifies and course.entries[one.trial.entry].may_win]
     order = []
     while left:
-        fastest = max(left, key=lambda one: one.merit).measured
+        fastest = _fastest(course, left).measured
         assert fastest
         level = [
             one
@@ -46,6 +68,21 @@ def ranked(course: Course, outcomes: Sequence[Outcome]) -> list[Outcome]:
     return order
 
 
+def too_close(course: Course, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The fastest, and those that it leads by a gain which is worth having and still unproven.
+
+    Empty where more rounds could not change the winner. Goodput is a bracket, and has no rounds.
+    """
+    order = ranked(course, outcomes)
+    if not order or course.recipe.workload.goal == "goodput":
+        return []
+    fastest = _fastest(course, order)
+    assert fastest.measured
+    preferred = order[: order.index(fastest)]
+    slower = [one for one in preferred if one.measured and _leads(fastest.measured, one.measured)]
+    return [fastest, *slower] if order[0] in slower else []
+
+
 def why_it_won(course: Course, winner: Outcome, outcomes: Sequence[Outcome]) -> str:
     """From the heat that `winner` ran in, where it met its rivals on equal terms."""
     assert winner.measured
@@ -53,7 +90,7 @@ def why_it_won(course: Course, winner: Outcome, outcomes: Sequence[Outcome]) -> 
     rivals = [one for one in ranked(course, outcomes) if one.trial != winner.trial]
     if not rivals:
         return f"{label} was the only candidate to pass every gate, at {winner.measured}."
-    rival = max(rivals, key=lambda one: one.merit)
+    rival = _fastest(course, rivals)
     assert rival.measured
     if beats(winner.measured, rival.measured) or not rival.measured.complete:
         best = "lowest" if goal == "latency" else "highest"

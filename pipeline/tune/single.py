@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pipeline import progress
-from pipeline.bench.measure import Measurement, Meter, finish, streams_for
+from pipeline.bench.measure import Measurement, Meter, streams_for
 from pipeline.bench.requests import (
     Lengths,
     Request,
@@ -17,6 +17,7 @@ from pipeline.bench.requests import (
     random_text,
     stand_ins,
 )
+from pipeline.bench.turns import finish
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.rope import context_length
 from pipeline.checkpoint.source import fetch_model

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.bench.crossing import crossing, strain
 from pipeline.bench.load import Probe, Sample
-from pipeline.bench.measure import finish
+from pipeline.bench.turns import finish
 from pipeline.recipe import Slo
 
 SLO = Slo(ttft_ms=500)

@@ -7,8 +7,9 @@ import pytest
 
 from pipeline.bench import measure
 from pipeline.bench.load import Probe, Sample
-from pipeline.bench.measure import Field, Meter, finish
+from pipeline.bench.measure import Field, Meter
 from pipeline.bench.stats import summarize
+from pipeline.bench.turns import finish
 from pipeline.engine.client import Endpoint
 from pipeline.recipe import Tuning, Workload
 

@@ -18,7 +18,7 @@ from pipeline.recipe import load_recipe
 from pipeline.tune.course import Course, Entry, Outcome, Trial
 from pipeline.tune.heat import groups
 from pipeline.tune.proposals import first_trials, next_trials
-from pipeline.tune.ranking import ranked, why_it_won, why_none_won
+from pipeline.tune.ranking import ranked, too_close, why_it_won, why_none_won
 from pipeline.tune.settings import flags_of
 from tests.releases import FORMAT_1
 
@@ -29,7 +29,7 @@ LAYOUTS = {
 }
 DRIFT = {"bf16": 0, "fp8": 0.01, "awq": 0.05}
 FP8_KV = "fp8 kv-cache-dtype=fp8"
-SHORT_STEPS = "max-num-batched-tokens=1024 max-cudagraph-capture-size=1024"
+SHORT_STEPS = "max-num-batched-tokens=2048 max-cudagraph-capture-size=2048"
 STEADY = [1, 1.004, 0.996]
 
 
@@ -68,7 +68,16 @@ def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, ttft=0.01
     ("gpu", "workload", "expected"),
     [
         ("H200", {"objective": "latency"}, ["awq linear-backend=marlin"]),
-        ("H200", {"objective": "throughput"}, [FP8_KV, f"{FP8_KV} {SHORT_STEPS}"]),
+        (
+            "H200",
+            {"objective": "throughput"},
+            [FP8_KV, f"{FP8_KV} {SHORT_STEPS} stream-interval=8"],
+        ),
+        (
+            "H200",
+            {"objective": "throughput", "slo": {"tpot_ms": 30}},
+            [FP8_KV, f"{FP8_KV} {SHORT_STEPS}"],
+        ),
         ("H200", {"concurrency": 1024}, [FP8_KV]),
         ("A10", {"objective": "latency"}, []),
     ],
@@ -120,6 +129,25 @@ def test_a_gain_must_beat_the_noise(rival, winner, why, course):
     own, outcomes = course(), [rival, outcome("fp8")]
     best = ranked(own, outcomes)[0]
     assert best.trial.label == winner and why in why_it_won(own, best, outcomes)
+
+
+@pytest.mark.parametrize(
+    ("rival", "tied"),
+    [
+        (outcome("awq", 1050, noise=[0.95, 1.05, 1]), ["awq", "fp8"]),
+        (outcome("awq", 1050), []),  # proven
+        (outcome("awq", 1010, noise=[0.95, 1.05, 1]), []),  # not worth having
+        (outcome("bf16", 1050, noise=[0.95, 1.05, 1]), []),  # it wins a tie anyway
+    ],
+)
+def test_only_an_unproven_lead_gets_more_rounds(rival, tied, course):
+    assert [one.trial.label for one in too_close(course(), [rival, outcome("fp8")])] == tied
+
+
+def test_a_machine_that_slows_in_a_tie_break_does_not_help_a_loser(course):
+    slowing = [*STEADY, *[0.7] * 9]
+    field = [outcome("bf16", 900), outcome("fp8", 1000, slowing), outcome("awq", 1040, slowing)]
+    assert ranked(course(), field)[0].trial.label == "awq"
 
 
 def test_a_missed_slo_says_what_the_card_cannot_do(course):
