@@ -243,7 +243,7 @@ class Tuning(Section):
     probe_s: PositiveFloat = 3
     """How long a probe keeps sending requests."""
     rounds: Annotated[int, Field(ge=2)] = 3
-    """Repeats of the deciding probe. Their spread is the noise that a winner must beat."""
+    """Repeats of the deciding probe, whose spread a winner must beat. A close race adds more."""
     flags: bool = True
     """Search flags as well as artifacts. Flags in engine.flags are never changed."""
     budget_s: PositiveFloat = 1800

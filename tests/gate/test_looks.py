@@ -13,7 +13,7 @@ from pipeline.gate.remeasure import until_decided
 from pipeline.recipe import Tuning
 from tests.releases import release_in
 
-NOISE = 0.032  # of one round: two servers on an H200 differed by 4.5% in a round of one request
+NOISE = 0.032  # of one round: two servers on an H200 differ by about 4.5% on one request
 
 
 @pytest.fixture
