@@ -1,9 +1,9 @@
 """Counts the gate's verdicts on a release against itself, and against a slowed copy.
 
-    python -m benchmarks.gate RELEASE [--slow long-prefill-token-threshold=48]...
+    python -m benchmarks.gate RELEASE [--slow "max-num-batched-tokens=32 max-num-seqs=8"]...
 
-The servers start once, and each comparison measures two of them afresh. Each `--slow` flag gets a
-server and one trial, and the one whose slowdown is nearest to 12.5% is then counted.
+The servers start once, and each comparison measures two of them afresh. Each `--slow` gets a server
+and one trial, and the one whose slowdown is nearest to 12.5% is then counted.
 """
 
 import argparse
@@ -25,10 +25,12 @@ WANTED_SLOWDOWN = 0.125
 TRIAL_ROUNDS = 3
 
 
-def slowed(profile: Profile, setting: str) -> Profile:
-    name, _, value = setting.partition("=")
-    slow = Flag(name=name, value=yaml.safe_load(value), reason="A known slowdown.")
-    return profile.model_copy(update={"flags": [*profile.flags, slow]})
+def slowed(profile: Profile, settings: str) -> Profile:
+    slow = [
+        Flag(name=name, value=yaml.safe_load(value), reason="A known slowdown.")
+        for name, value in (setting.split("=", 1) for setting in settings.split())
+    ]
+    return profile.model_copy(update={"flags": [*profile.flags, *slow]})
 
 
 def judge(results: list[Measurement]) -> list[Check]:
@@ -64,7 +66,7 @@ def count(given: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release")
-    parser.add_argument("--slow", metavar="FLAG=VALUE", action="append", default=[])
+    parser.add_argument("--slow", metavar="'FLAG=VALUE ...'", action="append", default=[])
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--probe-s", type=float, default=PROBE_SECONDS)
     count(parser.parse_args())

@@ -98,7 +98,7 @@ class Server:
 
     def wait_idle(self) -> None:
         """vLLM's workers spin for a second after their last step, which slows a neighbour."""
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.Error):
             processes = psutil.Process(self.process.guard.pid).children(recursive=True)
 
             def used() -> float:
