@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
+from pipeline import host
 from pipeline.errors import BadInput
 from pipeline.record import Record
 
@@ -112,9 +113,7 @@ def device_named(name: str) -> Device:
 def local_cpu() -> Device:
     info = Path("/proc/cpuinfo")
     avx512 = info.exists() and "avx512f" in info.read_text()
-    return Device(
-        name="CPU", capability=0, memory_bytes=psutil.virtual_memory().total, avx512=avx512
-    )
+    return Device(name="CPU", capability=0, memory_bytes=host.total_memory(), avx512=avx512)
 
 
 def _visible_gpus() -> list[object]:
@@ -159,7 +158,7 @@ def this_machine() -> Machine:
 def free_bytes(device: Device) -> int:
     """Memory that is free right now on this machine's `device`."""
     if device.is_cpu:
-        return int(psutil.virtual_memory().available)
+        return host.free_memory()
     return int(pynvml.nvmlDeviceGetMemoryInfo(_visible_gpus()[0]).free)
 
 

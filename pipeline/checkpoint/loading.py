@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from pipeline import host
 from pipeline.checkpoint import values
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
@@ -214,7 +214,7 @@ def offload(model: Model, device: torch.device, budget: int) -> Model:
     layers = [module for module in model.modules() if type(module).__name__ in blocks]
     excess, visiting = model.get_memory_footprint() - budget, set[int]()
     # Pinned memory copies several times as fast. It can't be paged out, and torch may take double.
-    pinned = device.type == "cuda" and 4 * excess < psutil.virtual_memory().available
+    pinned = device.type == "cuda" and 4 * excess < host.free_memory()
     for layer in layers:
         if excess > 0 and visiting.isdisjoint(map(id, layer.parameters())):
             excess -= sum(weight.nbytes for weight in layer.parameters())

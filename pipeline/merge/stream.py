@@ -1,7 +1,6 @@
 """Write the merged weights a block of rows at a time, so that memory stays flat."""
 
 import math
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipeline import progress
+from pipeline import host, progress
 from pipeline.checkpoint import values
 from pipeline.checkpoint.folder import SINGLE, write_index
 from pipeline.checkpoint.tensors import Slot, copy_tensor, create_shard, spans
@@ -115,7 +114,7 @@ def _across_shards(slots: dict[str, Slot]) -> list[str]:
 @contextmanager
 def _workers() -> Iterator[ThreadPoolExecutor]:
     threads = torch.get_num_threads()
-    count = min(MAX_THREADS, os.cpu_count() or 1)
+    count = min(MAX_THREADS, host.cores())
     pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
     try:
         yield pool

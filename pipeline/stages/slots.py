@@ -1,13 +1,11 @@
 """Heavy steps run side by side as far as memory allows."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psutil
-
+from pipeline import host
 from pipeline.hardware import GIB, Device, free_bytes
 
 PROCESS_BYTES = 3 * GIB  # Python, torch and CUDA, in main memory
@@ -27,8 +25,8 @@ class Slots:
 
     def __init__(self, device: Device, max_bytes: int | None) -> None:
         self.shares = not device.is_cpu and not max_bytes
-        self._gpu, self._host = free_bytes(device), psutil.virtual_memory().available
-        self._most = max(1, (os.cpu_count() or 2) // 2) if self.shares else 1
+        self._gpu, self._host = free_bytes(device), host.free_memory()
+        self._most = max(1, host.cores() // 2) if self.shares else 1
         self._taken: list[Need] = []
         self._changed = threading.Condition()
 

@@ -7,9 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-import psutil
-
-from pipeline import progress
+from pipeline import host, progress
 from pipeline.bench.measure import Field, Measurement, Meter
 from pipeline.bench.turns import LOOKS, Turns, take_turns
 from pipeline.drift.served import measure_served, objections
@@ -145,9 +143,7 @@ def run_heat(
 ) -> list[Outcome]:
     device, rivals = course.machine.device, Field()
     room = int(0.95 * min(free_bytes(device), course.max_bytes or math.inf))
-    most = max(
-        1, min(psutil.virtual_memory().available // HOST_BYTES, (psutil.cpu_count() or 2) // 2)
-    )
+    most = max(1, min(host.free_memory() // HOST_BYTES, host.cores() // 2))
     return [
         outcome
         for group in groups(course, trials, room, len(trials) if device.is_cpu else most)
