@@ -8,21 +8,26 @@ import json
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
-from pipeline.bench.requests import build_requests, random_text
+from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import over_rounds, summarize
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.client import Endpoint
+from pipeline.engine.metrics import read_counters
 from pipeline.recipe import Slo, Workload
 from pipeline.tune.single import UNKNOWN_CONTEXT
 
 METRICS = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms")
 
+Figures = dict[str, float]
 
-def theirs(given: argparse.Namespace, endpoint: Endpoint, seed: int) -> dict[str, float]:
+
+def theirs(given: argparse.Namespace, endpoint: Endpoint, seed: int) -> Figures:
     with tempfile.NamedTemporaryFile(suffix=".json") as result:
         options = {
             "base-url": endpoint.url,
@@ -44,6 +49,29 @@ def theirs(given: argparse.Namespace, endpoint: Endpoint, seed: int) -> dict[str
         return json.loads(Path(result.name).read_text())
 
 
+def ours(endpoint: Endpoint, requests: list[Request], streams: int, seconds: float) -> Figures:
+    own = summarize([closed_loop(endpoint, requests, streams, seconds)], Slo())
+    if own.failures:
+        raise SystemExit(f"{own.failures} requests failed: {own.first_failure}")
+    latencies = [one.mean for one in (own.ttft, own.tpot, own.end_to_end) if one]
+    figures = zip(METRICS, [own.tokens_per_s.value, *latencies], strict=True)
+    return dict(figures) | {"completed": own.requests}
+
+
+def watched(endpoint: Endpoint, client: Callable[[], Figures]) -> Figures:
+    """With the server's own view, which tells a difference of clocks from one of load."""
+    before, figures, after = read_counters(endpoint), client(), read_counters(endpoint)
+
+    def grew(name: str) -> float:
+        return after[name] - before[name]
+
+    requests = grew("time_to_first_token_seconds_count")
+    return figures | {
+        "server_ttft_ms": 1000 * grew("time_to_first_token_seconds_sum") / requests,
+        "server_prompt_tokens": grew("prompt_tokens_total") / requests,
+    }
+
+
 def compare(given: argparse.Namespace) -> None:
     served = json.loads(Endpoint(given.url, "").request("/v1/models"))["data"][0]["id"]
     endpoint = Endpoint(given.url, served)
@@ -52,18 +80,17 @@ def compare(given: argparse.Namespace) -> None:
     requests, pairs = build_requests(workload, text, UNKNOWN_CONTEXT), []
     warm_up(endpoint, requests, given.streams)
     for seed in range(given.rounds):
-        other = theirs(given, endpoint, seed)
+        other = watched(endpoint, partial(theirs, given, endpoint, seed))
         # A probe ends with the wave that its time runs out in, so both send as many requests.
         seconds = other["duration"] * (1 - 0.5 / given.waves)
-        own = summarize([closed_loop(endpoint, requests, given.streams, seconds)], Slo())
-        latencies = [one.mean for one in (own.ttft, own.tpot, own.end_to_end) if one]
-        pairs.append(([own.tokens_per_s.value, *latencies], [other[key] for key in METRICS]))
-        print(f"{own.requests} requests against {other['completed']}", flush=True)
-    for at, metric in enumerate(METRICS):
-        ours, reference = (statistics.fmean(pair[side][at] for pair in pairs) for side in (0, 1))
-        gap = over_rounds([mine[at] / other[at] - 1 for mine, other in pairs])
+        own = watched(endpoint, partial(ours, endpoint, requests, given.streams, seconds))
+        pairs.append((own, other))
+        print(f"{own['completed']} requests against {other['completed']}", flush=True)
+    for metric in (*METRICS, "server_ttft_ms", "server_prompt_tokens"):
+        mean, reference = (statistics.fmean(pair[at][metric] for pair in pairs) for at in (0, 1))
+        gap = over_rounds([own[metric] / other[metric] - 1 for own, other in pairs])
         interval = f" ({gap.low:+.1%} to {gap.high:+.1%})" if len(pairs) > 1 else ""
-        print(f"{metric}: {ours:.4g} against {reference:.4g}, {gap.value:+.1%}{interval}")
+        print(f"{metric}: {mean:.4g} against {reference:.4g}, {gap.value:+.1%}{interval}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,153 @@
+"""Runs the 7B's benchmarks one after another, and prints their figures.
+
+    python -m benchmarks.suite FOLDER ROWS TEXT --out results [PART]... [--set key=value]...
+
+FOLDER comes from benchmarks.shape. The flows share a store and a compile cache in `--out`, so only
+the first is cold. A part that fails doesn't stop the rest, and one that has finished is not run
+again: delete its `.txt` for that. `agreement` and `gate` serve what `throughput` and `latency`
+published.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from pipeline.errors import TuneshipError
+from pipeline.manifest.serve import serve
+from pipeline.registry import release_of
+from pipeline.report import RunReport
+from pipeline.report.table import result_table
+
+RECIPE = Path(__file__).with_name("seven-b.yaml")
+FLOWS = {
+    "throughput": [],
+    "latency": ["workload.objective=latency", "workload.concurrency=1"],
+    "goodput": ["workload.objective=goodput", "workload.slo={ttft_ms: 500, tpot_ms: 30}"],
+    "small-card": ["target.max_memory_gib=22"],
+}
+# Up to vLLM 0.31 this cuts even a lone prompt into several steps.
+SLOWDOWNS = [f"long-prefill-token-threshold={tokens}" for tokens in (104, 128, 180)]
+
+Part = Callable[[argparse.Namespace], Iterator[str]]
+
+
+def printed(given: argparse.Namespace, *words: object, check: bool = True) -> Iterator[str]:
+    """A module's output, as it comes. Its progress goes to progress.log."""
+    command = [sys.executable, "-u", "-m", *map(str, words)]
+    with (
+        (given.out / "progress.log").open("a") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        assert process.stdout
+        yield from (line.rstrip("\n") for line in process.stdout)
+    if check and process.returncode:
+        raise TuneshipError(f"{words[0]} ended with status {process.returncode}.")
+
+
+def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
+    inputs = [
+        f"base={given.folder}/base",
+        f"adapters=[{given.folder}/adapter]",
+        f"data={given.rows}",
+    ]
+    settings = [f"--set={one}" for one in (f"name={name}", *inputs, *FLOWS[name], *given.set)]
+    words = ["pipeline", "run", RECIPE, "--json", "--out", given.out / "artifacts", *settings]
+    document = "\n".join(printed(given, *words, check=False))
+    if error := json.loads(document or '{"error": "See progress.log."}').get("error"):
+        raise TuneshipError(error)
+    report = RunReport.model_validate_json(document)
+    yield from (" | ".join(row.values()) for row in result_table(report))
+    for step in (one for one in report.steps if not one.cached):
+        yield f"{step.name}: {step.seconds:.0f} s, from {step.start_s:.0f}"
+    yield from (f"{found.rule}: {found.message}" for found in report.findings)
+    if report.exit_code or not report.race or not report.race.winner:
+        raise TuneshipError(report.why)
+    yield report.why
+    won, plain = report.race.winner.measured, report.race.baseline
+    if won and plain and plain.merit and won.figures.tpot and plain.figures.tpot:
+        decode = plain.figures.tpot.p50.value / won.figures.tpot.p50.value
+        yield f"{won.objective} against bf16: {won.merit / plain.merit:.2f}; decoding: {decode:.2f}"
+
+
+def published(name: str, given: argparse.Namespace) -> str:
+    return str(given.out / "artifacts" / "registry" / name)
+
+
+def merge(given: argparse.Namespace) -> Iterator[str]:
+    return printed(given, "benchmarks.merge", given.folder, "tuneship", "no-digests")
+
+
+def gptq(given: argparse.Namespace) -> Iterator[str]:
+    return printed(given, "benchmarks.quantize", given.folder / "base", given.text, "gptq")
+
+
+def agreement(given: argparse.Namespace) -> Iterator[str]:
+    release = release_of(published("throughput", given))
+    lengths = release.manifest.profiles[0].lengths
+    with serve(release, given.out / "agreement-vllm.log", port=0) as server:
+        yield from printed(
+            given,
+            *("benchmarks.agreement", server.endpoint.url, given.folder / "base", "--waves=5"),
+            f"--input-tokens={lengths.input_tokens}",
+            f"--output-tokens={lengths.output_tokens}",
+        )
+
+
+def gate(given: argparse.Namespace) -> Iterator[str]:
+    slow = [f"--slow={flags}" for flags in given.slow or SLOWDOWNS]
+    return printed(given, "benchmarks.gate", published("latency", given), "--probe-s=0.1", *slow)
+
+
+PARTS: dict[str, Part] = {name: partial(flow, name) for name in FLOWS} | {
+    part.__name__: part for part in (merge, gptq, gate, agreement)
+}
+
+
+def run_part(name: str, given: argparse.Namespace) -> bool:
+    result, started = given.out / f"{name}.txt", time.monotonic()
+    print(f"\n== {name}", flush=True)
+    if result.exists():
+        print(result.read_text(), end="", flush=True)
+        return True
+    with (draft := result.with_suffix(".unfinished")).open("w", buffering=1) as kept:
+
+        def say(line: str) -> None:
+            for to in (kept, sys.stdout):
+                print(line, file=to, flush=True)
+
+        try:
+            for line in PARTS[name](given):
+                say(line)
+        except TuneshipError as error:
+            say(f"Failed: {error}")
+            return False
+        say(f"All: {time.monotonic() - started:.0f} s")
+    draft.rename(result)
+    return True
+
+
+def absolute(path: str) -> Path:
+    return Path(path).absolute()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("folder", "rows", "text"):
+        parser.add_argument(name, type=absolute)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--out", type=absolute, required=True)
+    parser.add_argument("--set", action="append", default=[], help="for each flow's recipe")
+    parser.add_argument("--slow", action="append", help="as for benchmarks.gate")
+    given = parser.parse_intermixed_args()
+    if unknown := set(given.parts) - set(PARTS):
+        parser.error(f"No part is named {min(unknown)}. Choose from {', '.join(PARTS)}.")
+    given.out.mkdir(parents=True, exist_ok=True)
+    os.environ["VLLM_CACHE_ROOT"] = str(given.out / "vllm")
+    finished = [run_part(name, given) for name in given.parts or PARTS]
+    sys.exit(not all(finished))
