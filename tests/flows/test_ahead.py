@@ -1,0 +1,43 @@
+"""Step processes that start ahead of their steps, as they do on a GPU host with many cores."""
+
+import json
+import subprocess
+import sys
+
+from tests.flows.test_faults import marked
+
+MANY_CORES = """
+import sys
+from pipeline.child import Children
+from pipeline.cli import main
+from pipeline.stages.slots import Slots
+
+def call(self, log, *args, plain=Children.call):
+    print("ahead" if log in self._waiting else "on demand", log.stem, file=sys.stderr)
+    return plain(self, log, *args)
+
+Slots.has_spare_cores, Children.call = True, call
+main()
+"""
+
+
+def test_steps_find_their_processes_and_none_outlives_the_run(project, prefect, tmp_path):
+    def run():
+        words = ["--json", "--out", tmp_path, "--set=candidates=[fp8]", "--set=target.gpu=A10"]
+        done = subprocess.run(
+            [sys.executable, "-c", MANY_CORES, "run", "recipe.yaml", *words],
+            cwd=project,
+            env=prefect | {"TEST_MARK": str(tmp_path)},
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        assert json.loads(done.stdout)["candidates"][1]["drift"]["passed"]
+        assert not marked(str(tmp_path))
+        return {line for line in done.stderr.splitlines() if line.startswith("ahead")}
+
+    assert run() == {
+        f"ahead {step}" for step in ("verify", "reference", "quantize-fp8", "drift-fp8")
+    }
+    assert not run()  # every step is cached
+    assert not list(max(tmp_path.glob("runs/*")).glob("logs/*"))
