@@ -24,10 +24,10 @@ from pipeline.tune.single import UNKNOWN_CONTEXT
 
 METRICS = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms")
 
-Figures = dict[str, float]
+Turn = dict[str, float]
 
 
-def theirs(given: argparse.Namespace, endpoint: Endpoint, seed: int) -> Figures:
+def theirs(given: argparse.Namespace, endpoint: Endpoint, seed: int) -> Turn:
     with tempfile.NamedTemporaryFile(suffix=".json") as result:
         options = {
             "base-url": endpoint.url,
@@ -49,7 +49,7 @@ def theirs(given: argparse.Namespace, endpoint: Endpoint, seed: int) -> Figures:
         return json.loads(Path(result.name).read_text())
 
 
-def ours(endpoint: Endpoint, requests: list[Request], streams: int, seconds: float) -> Figures:
+def ours(endpoint: Endpoint, requests: list[Request], streams: int, seconds: float) -> Turn:
     own = summarize([closed_loop(endpoint, requests, streams, seconds)], Slo())
     if own.failures:
         raise SystemExit(f"{own.failures} requests failed: {own.first_failure}")
@@ -58,7 +58,7 @@ def ours(endpoint: Endpoint, requests: list[Request], streams: int, seconds: flo
     return dict(figures) | {"completed": own.requests}
 
 
-def watched(endpoint: Endpoint, client: Callable[[], Figures]) -> Figures:
+def watched(endpoint: Endpoint, client: Callable[[], Turn]) -> Turn:
     """With the server's own view, which tells a difference of clocks from one of load."""
     before, figures, after = read_counters(endpoint), client(), read_counters(endpoint)
 

@@ -11,6 +11,8 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from pipeline.tether import Tethered
 
 BIN = Path(sys.executable).parent
@@ -26,6 +28,15 @@ def until(condition, seconds=300):
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.1)
+    return found
+
+
+def marked(mark):
+    """Every process that a run started has its environment."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] * (process.environ().get("TEST_MARK") == mark)
     return found
 
 

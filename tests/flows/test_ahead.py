@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from tests.flows.test_faults import marked
+from tests.servers import marked
 
 MANY_CORES = """
 import sys
@@ -13,7 +13,8 @@ from pipeline.cli import main
 from pipeline.stages.slots import Slots
 
 def call(self, log, *args, plain=Children.call):
-    print("ahead" if log in self._waiting else "on demand", log.stem, file=sys.stderr)
+    if log in self._waiting:
+        print("ahead", log.stem, file=sys.stderr)
     return plain(self, log, *args)
 
 Slots.has_spare_cores, Children.call = True, call

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 from collections import namedtuple
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,7 +13,7 @@ from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import load_recipe
 from pipeline.stages.run import Run
 from tests.flows.conftest import FOUR_BITS
-from tests.servers import until
+from tests.servers import marked, until
 
 DYING_VLLM = """#!/bin/sh
 [ "$1" = --version ] && echo 0.32.0+cpu && exit
@@ -22,15 +21,6 @@ echo "(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] torch.OutOfMemoryError
 echo "RuntimeError: Engine core initialization failed. See root cause above."
 exit 1
 """
-
-
-def marked(mark):
-    """Every process that a run started has its environment."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            found += [process] * (process.environ().get("TEST_MARK") == mark)
-    return found
 
 
 def interrupt(words, at, number, cwd, env):
