@@ -5,10 +5,14 @@ python -m benchmarks.agreement URL MODEL_FOLDER [--streams 64] [--input-tokens 1
 
 import argparse
 import json
+import os
+import signal
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -19,34 +23,50 @@ from pipeline.bench.stats import over_rounds, summarize
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.client import Endpoint
 from pipeline.engine.metrics import read_counters
+from pipeline.engine.turn import sole_use
 from pipeline.recipe import Slo, Workload
 from pipeline.tune.single import UNKNOWN_CONTEXT
 
-METRICS = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms")
+CLIENTS_OWN = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms")
+METRICS = (*CLIENTS_OWN, "server_ttft_ms", "server_prompt_tokens")
 
 Turn = dict[str, float]
 
 
-def theirs(given: argparse.Namespace, endpoint: Endpoint, seed: int) -> Turn:
-    with tempfile.NamedTemporaryFile(suffix=".json") as result:
-        options = {
-            "base-url": endpoint.url,
-            "model": given.model,
-            "served-model-name": endpoint.model,
-            "dataset-name": "random",
-            "random-input-len": given.input_tokens,
-            "random-output-len": given.output_tokens,
-            "max-concurrency": given.streams,
-            "num-prompts": given.streams * given.waves,
-            "percentile-metrics": "ttft,tpot,e2el",
-            "temperature": 0,
-            "seed": seed,
-            "result-filename": result.name,
-        }
-        command = [given.vllm, "bench", "serve", "--disable-tqdm", "--ignore-eos", "--save-result"]
-        command += [f"--{name}={value}" for name, value in options.items()]
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-        return json.loads(Path(result.name).read_text())
+def prepared(
+    given: argparse.Namespace, endpoint: Endpoint, stack: ExitStack, seed: int
+) -> Callable[[], Turn]:
+    """Their client, held still after its imports, so that the GPU doesn't cool before its turn."""
+    result = Path(stack.enter_context(tempfile.TemporaryDirectory()), "result.json")
+    options = {
+        "base-url": endpoint.url,
+        "model": given.model,
+        "served-model-name": endpoint.model,
+        "dataset-name": "random",
+        "random-input-len": given.input_tokens,
+        "random-output-len": given.output_tokens,
+        "max-concurrency": given.streams,
+        "num-prompts": given.streams * given.waves,
+        "percentile-metrics": "ttft,tpot,e2el",
+        "temperature": 0,
+        "seed": seed,
+        "result-filename": result,
+    }
+    command = [given.vllm, "bench", "serve", "--disable-tqdm", "--ignore-eos", "--save-result"]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    env = os.environ | {"PYTHONUNBUFFERED": "1"}
+    process = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE))
+    stack.callback(process.kill)
+    if not any(line.startswith(b"Namespace(") for line in process.stdout or ()):
+        raise SystemExit("`vllm bench serve` ended before it printed its arguments.")
+    process.send_signal(signal.SIGSTOP)
+
+    def finish() -> Turn:
+        process.send_signal(signal.SIGCONT)
+        process.communicate()
+        return dict(json.loads(result.read_text()))
+
+    return finish
 
 
 def ours(endpoint: Endpoint, requests: list[Request], streams: int, seconds: float) -> Turn:
@@ -54,7 +74,7 @@ def ours(endpoint: Endpoint, requests: list[Request], streams: int, seconds: flo
     if own.failures:
         raise SystemExit(f"{own.failures} requests failed: {own.first_failure}")
     latencies = [one.mean for one in (own.ttft, own.tpot, own.end_to_end) if one]
-    figures = zip(METRICS, [own.tokens_per_s.value, *latencies], strict=True)
+    figures = zip(CLIENTS_OWN, [own.tokens_per_s.value, *latencies], strict=True)
     return dict(figures) | {"completed": own.requests}
 
 
@@ -72,21 +92,34 @@ def watched(endpoint: Endpoint, client: Callable[[], Turn]) -> Turn:
     }
 
 
-def compare(given: argparse.Namespace) -> None:
-    served = json.loads(Endpoint(given.url, "").request("/v1/models"))["data"][0]["id"]
-    endpoint = Endpoint(given.url, served)
+def rounds(given: argparse.Namespace, endpoint: Endpoint) -> Iterator[tuple[Turn, Turn]]:
+    """Ours and theirs. The order reverses each round."""
     workload = Workload(input_tokens=given.input_tokens, output_tokens=given.output_tokens)
     text = random_text(Checkpoint(given.model).config.get("vocab_size"))
-    requests, pairs = build_requests(workload, text, UNKNOWN_CONTEXT), []
-    warm_up(endpoint, requests, given.streams)
-    for seed in range(given.rounds):
-        other = watched(endpoint, partial(theirs, given, endpoint, seed))
-        # A probe ends with the wave that its time runs out in, so both send as many requests.
-        seconds = other["duration"] * (1 - 0.5 / given.waves)
-        own = watched(endpoint, partial(ours, endpoint, requests, given.streams, seconds))
+    requests, seconds = build_requests(workload, text, UNKNOWN_CONTEXT), 0.0
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        clients = list(pool.map(partial(prepared, given, endpoint, stack), range(given.rounds)))
+        stack.enter_context(sole_use())
+        warm_up(endpoint, requests, given.streams)
+        for at, theirs in enumerate(clients):
+            if at % 2:
+                own = watched(endpoint, partial(ours, endpoint, requests, given.streams, seconds))
+            other = watched(endpoint, theirs)
+            # A probe ends with the wave that its time runs out in, so both send as many requests.
+            seconds = other["duration"] * (1 - 0.5 / given.waves)
+            if not at % 2:
+                own = watched(endpoint, partial(ours, endpoint, requests, given.streams, seconds))
+            yield own, other
+
+
+def compare(given: argparse.Namespace) -> None:
+    served = json.loads(Endpoint(given.url, "").request("/v1/models"))["data"][0]["id"]
+    pairs = []
+    for own, other in rounds(given, Endpoint(given.url, served)):
         pairs.append((own, other))
-        print(f"{own['completed']} requests against {other['completed']}", flush=True)
-    for metric in (*METRICS, "server_ttft_ms", "server_prompt_tokens"):
+        both = (f"{name} {own[name]:.4g}/{other[name]:.4g}" for name in ("completed", *METRICS))
+        print(f"Round {len(pairs)}:", ", ".join(both), flush=True)
+    for metric in METRICS:
         mean, reference = (statistics.fmean(pair[at][metric] for pair in pairs) for at in (0, 1))
         gap = over_rounds([own[metric] / other[metric] - 1 for own, other in pairs])
         interval = f" ({gap.low:+.1%} to {gap.high:+.1%})" if len(pairs) > 1 else ""
