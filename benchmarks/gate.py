@@ -1,36 +1,40 @@
-"""Counts the gate's verdicts on a release against itself, and against a slowed copy.
+"""Counts the measuring gate's verdicts on a model against itself, and against a slower one.
 
-    python -m benchmarks.gate RELEASE [--slow "max-num-batched-tokens=32 max-num-seqs=8"]...
+    python -m benchmarks.gate MODEL [FLAG=VALUE]... [--added-layers 4]
 
-The servers start once, and each comparison measures two of them afresh. Each `--slow` gets a server
-and one trial, and the one whose slowdown is nearest to 12.5% is then counted.
+Only MODEL's config and tokenizer are read: vLLM makes up the weights. The slower model has more
+layers. Two starts of one model differ a little, so several copies run, and the pairs rotate.
 """
 
 import argparse
 import statistics
+import tempfile
 from collections import Counter
+from itertools import cycle, permutations
+from pathlib import Path
 
-import yaml
-
-from pipeline.bench.measure import Measurement
+from benchmarks.servers import started
+from pipeline.bench.measure import Measurement, Meter
+from pipeline.bench.requests import build_requests, random_text
+from pipeline.checkpoint.folder import CONFIG, Checkpoint, copy_into
+from pipeline.engine.server import Server
+from pipeline.files import write_json
 from pipeline.gate.judge import OBJECTIVES, Check, against_baseline
-from pipeline.gate.remeasure import running, until_decided
+from pipeline.gate.remeasure import until_decided
 from pipeline.gate.step import PROBE_SECONDS, ROUNDS, TOLERANCE
-from pipeline.hardware import this_machine
-from pipeline.manifest import Flag, Profile
-from pipeline.recipe import Tuning
-from pipeline.registry import release_of
+from pipeline.recipe import Tuning, Workload
+from pipeline.tune.single import UNKNOWN_CONTEXT
 
-WANTED_SLOWDOWN = 0.125
-TRIAL_ROUNDS = 3
+SCHEDULE = ("itself", "slower", "itself") * 10
 
 
-def slowed(profile: Profile, settings: str) -> Profile:
-    slow = [
-        Flag(name=name, value=yaml.safe_load(value), reason="A known slowdown.")
-        for name, value in (setting.split("=", 1) for setting in settings.split())
-    ]
-    return profile.model_copy(update={"flags": [*profile.flags, *slow]})
+def deepened(model: Checkpoint, layers: int, folder: Path) -> Path:
+    config = model.json(CONFIG)
+    config["num_hidden_layers"] += layers
+    config.pop("layer_types", None)
+    copy_into(folder, model.side_files)
+    write_json(folder / CONFIG, config)
+    return folder
 
 
 def judge(results: list[Measurement]) -> list[Check]:
@@ -38,35 +42,44 @@ def judge(results: list[Measurement]) -> list[Check]:
     return [against_baseline(OBJECTIVES[new.objective], new, old, TOLERANCE, paired=True)]
 
 
-def count(given: argparse.Namespace) -> None:
-    release = release_of(given.release)
-    profile = release.manifest.profile(None, this_machine().device.name)
-    names = ["the baseline", "itself", *given.slow]
-    profiles = [profile, profile, *(slowed(profile, setting) for setting in given.slow)]
-    with running([(release, one) for one in profiles], None, trust=True) as servers:
+def count(given: argparse.Namespace, scratch: Path) -> None:
+    model, tuning = Checkpoint(given.model), Tuning(rounds=given.rounds, probe_s=given.probe_s)
+    workload = Workload(
+        objective="latency", input_tokens=given.input_tokens, output_tokens=given.output_tokens
+    )
+    text = random_text(model.config.get("vocab_size"))
+    requests = build_requests(workload, text, UNKNOWN_CONTEXT)
+    folders = [deepened(model, given.added_layers, scratch), *[given.model] * given.copies]
+    setups = [(folder, ["load-format=dummy", *given.flags]) for folder in folders]
+    verdicts: dict[str, list[tuple[str, float]]] = {name: [] for name in SCHEDULE}
 
-        def compare(at: int, rounds: int = given.rounds) -> tuple[Check, float]:
-            tuning = Tuning(rounds=rounds, probe_s=given.probe_s)
-            pair = [(release, profiles[at]), (release, profile)]
-            (check,), (new, old) = until_decided(pair, [servers[at], servers[0]], tuning, judge)
-            print(names[at], check.outcome, check.detail, f"{len(new.rounds)} rounds", flush=True)
-            return check, old.merit / new.merit - 1
+    def compare(name: str, pair: tuple[Server, ...]) -> None:
+        meters = [Meter(server.endpoint, requests, workload, tuning, 1) for server in pair]
+        (check,), (new, old) = until_decided(pair, meters, judge)
+        print(f"{name}: {check.outcome}, {check.detail}, {len(new.rounds)} rounds", flush=True)
+        verdicts[name].append((check.outcome, old.merit / new.merit - 1))
 
-        def tally(at: int, times: int) -> None:
-            checks, slowdowns = zip(*(compare(at) for _ in range(times)), strict=True)
-            outcomes = dict(Counter(check.outcome for check in checks))
-            print(f"{names[at]}: {outcomes}, {statistics.fmean(slowdowns):+.1%} slower", flush=True)
-
-        if given.slow:
-            slowdowns = {at: compare(at, TRIAL_ROUNDS)[1] for at in range(2, len(names))}
-            tally(min(slowdowns, key=lambda at: abs(slowdowns[at] - WANTED_SLOWDOWN)), 10)
-        tally(1, 20)
+    with started(setups, workload, requests) as (slower, *copies):
+        pairs = {
+            "itself": cycle(permutations(copies, 2)),
+            "slower": cycle((slower, copy) for copy in copies),
+        }
+        for name in SCHEDULE:
+            compare(name, next(pairs[name]))
+        for name, results in verdicts.items():
+            outcomes, slowdowns = zip(*results, strict=True)
+            print(f"All of {name}: {dict(Counter(outcomes))}, {statistics.fmean(slowdowns):+.1%}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("release")
-    parser.add_argument("--slow", metavar="'FLAG=VALUE ...'", action="append", default=[])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("flags", nargs="*", metavar="FLAG=VALUE")
+    parser.add_argument("--added-layers", type=int, default=4)
+    parser.add_argument("--copies", type=int, default=3)
+    parser.add_argument("--input-tokens", type=int, default=32)
+    parser.add_argument("--output-tokens", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--probe-s", type=float, default=PROBE_SECONDS)
-    count(parser.parse_args())
+    with tempfile.TemporaryDirectory() as name:
+        count(parser.parse_intermixed_args(), Path(name))

@@ -9,61 +9,27 @@ import argparse
 import shlex
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 import pynvml
-import yaml
 
+from benchmarks.servers import started
 from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
-from pipeline.bench.requests import Request, build_requests, lengths_of, random_text
+from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import summarize
-from pipeline.checkpoint.folder import Checkpoint
-from pipeline.engine.find import find_engine
 from pipeline.engine.metrics import read_counters
-from pipeline.engine.server import Launch, Server
-from pipeline.hardware import Device, this_machine
-from pipeline.manifest.serve import START_SECONDS
-from pipeline.plan.shape import shape_of
+from pipeline.engine.server import Server
+from pipeline.hardware import this_machine
 from pipeline.recipe import Slo, Workload
-from pipeline.tune.sharing import ample_pool, sharing_flags
-from pipeline.tune.single import UNKNOWN_CONTEXT, server_log
+from pipeline.tune.single import UNKNOWN_CONTEXT
 
 STREAMS = 64
 WORKLOAD = Workload(concurrency=STREAMS, input_tokens=1024, output_tokens=128)
 REQUESTS = build_requests(WORKLOAD, random_text(32_000), UNKNOWN_CONTEXT)
-
-
-def launch_of(setup: str, device: Device) -> Launch:
-    folder, *settings = shlex.split(setup)
-    flags = {name: yaml.safe_load(value) for name, value in (s.split("=", 1) for s in settings)}
-    model = Checkpoint(Path(folder))
-    if not device.is_cpu and (shape := shape_of(model.config, 1)):
-        pool = ample_pool(shape, WORKLOAD, STREAMS, lengths_of(REQUESTS), 0)
-        flags = sharing_flags(model.weights_bytes, pool, device) | flags
-    return Launch(model.folder, "model", flags)
-
-
-@contextmanager
-def started(setups: Sequence[str]) -> Iterator[dict[str, Server]]:
-    machine = this_machine()
-    engine = find_engine(None, machine)
-    with ExitStack() as stack:
-        servers = {
-            setup: stack.enter_context(
-                Server(engine, launch_of(setup, machine.device), server_log("limits"))
-            )
-            for setup in setups
-        }
-        for server in servers.values():
-            stack.callback(server.process.release)
-        for server in servers.values():
-            server.wait_ready(START_SECONDS)
-        yield servers
 
 
 def _cpu_seconds(server: Server) -> tuple[float, float]:
@@ -111,5 +77,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--probe-s", type=float, default=3)
     given = parser.parse_args()
-    with started(given.setups) as running:
-        compare(running, given.rounds, given.probe_s)
+    setups = [(Path(folder), settings) for folder, *settings in map(shlex.split, given.setups)]
+    with started(setups, WORKLOAD, REQUESTS) as running:
+        compare(dict(zip(given.setups, running, strict=True)), given.rounds, given.probe_s)

@@ -4,8 +4,7 @@
 
 FOLDER comes from benchmarks.shape. The flows share a store and a compile cache in `--out`, so only
 the first is cold. A part that fails doesn't stop the rest, and one that has finished is not run
-again: delete its `.txt` for that. `agreement` and `gate` serve what `throughput` and `latency`
-published.
+again: delete its `.txt` for that. `agreement` serves what `throughput` published.
 """
 
 import argparse
@@ -31,8 +30,6 @@ FLOWS = {
     "goodput": ["workload.objective=goodput", "workload.slo={ttft_ms: 500, tpot_ms: 30}"],
     "small-card": ["target.max_memory_gib=22"],
 }
-# Up to vLLM 0.31 this cuts even a lone prompt into several steps.
-SLOWDOWNS = [f"long-prefill-token-threshold={tokens}" for tokens in (104, 128, 180)]
 
 Part = Callable[[argparse.Namespace], Iterator[str]]
 
@@ -100,8 +97,7 @@ def agreement(given: argparse.Namespace) -> Iterator[str]:
 
 
 def gate(given: argparse.Namespace) -> Iterator[str]:
-    slow = [f"--slow={flags}" for flags in given.slow or SLOWDOWNS]
-    return printed(given, "benchmarks.gate", published("latency", given), "--probe-s=0.1", *slow)
+    return printed(given, "benchmarks.gate", given.folder / "base", "--probe-s=0.05")
 
 
 PARTS: dict[str, Part] = {name: partial(flow, name) for name in FLOWS} | {
@@ -143,7 +139,6 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--out", type=absolute, required=True)
     parser.add_argument("--set", action="append", default=[], help="for each flow's recipe")
-    parser.add_argument("--slow", action="append", help="as for benchmarks.gate")
     given = parser.parse_intermixed_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"No part is named {min(unknown)}. Choose from {', '.join(PARTS)}.")

@@ -83,22 +83,10 @@ def running(
         yield servers
 
 
-def _rounds(meter: Meter, known: Measurement, look: int) -> Turns[Measurement]:
-    if look == LOOKS[0]:
-        warm_up(meter.endpoint, meter.requests, meter.streams)
-        yield
-    if known.objective == "goodput":
-        return (yield from meter.goodput_by_round(known, look))
-    return (yield from meter.fixed_load(None, look))
-
-
-def until_decided(
-    contenders: Sequence[Contender],
-    servers: Sequence[Server],
-    tuning: Tuning,
-    judge: Callable[[list[Measurement]], list[Check]],
-) -> tuple[list[Check], list[Measurement]]:
-    """All get the first one's workload. Rounds are added while they may change the verdict."""
+def meters_for(
+    contenders: Sequence[Contender], servers: Sequence[Server], tuning: Tuning
+) -> list[Meter]:
+    """All get the first one's workload."""
     profile = contenders[0][1]
     sizes = [
         Checkpoint(release.folder / own.weights).config.get("vocab_size", 0)
@@ -106,10 +94,27 @@ def until_decided(
     ]
     requests = stand_ins(profile.lengths, min(sizes))
     streams = streams_for(profile.workload, profile.machine.device.is_cpu)
-    meters = [
+    return [
         Meter(server.endpoint, requests, profile.workload, tuning, streams) for server in servers
     ]
-    known = contenders[-1][1].measured  # the baseline's, where there is one
+
+
+def _rounds(meter: Meter, known: Measurement | None, look: int) -> Turns[Measurement]:
+    if look == LOOKS[0]:
+        warm_up(meter.endpoint, meter.requests, meter.streams)
+        yield
+    if known and known.objective == "goodput":
+        return (yield from meter.goodput_by_round(known, look))
+    return (yield from meter.fixed_load(None, look))
+
+
+def until_decided(
+    servers: Sequence[Server],
+    meters: Sequence[Meter],
+    judge: Callable[[list[Measurement]], list[Check]],
+    known: Measurement | None = None,
+) -> tuple[list[Check], list[Measurement]]:
+    """Rounds are added while they may change the verdict. Goodput is sought from `known`'s."""
     with progress.stage("measure"):
         for look in LOOKS:
             results = take_turns(servers, [_rounds(meter, known, look) for meter in meters])

@@ -13,7 +13,7 @@ from pipeline.gate.judge import (
     refuse_unknown_metrics,
     within_limit,
 )
-from pipeline.gate.remeasure import running, until_decided
+from pipeline.gate.remeasure import meters_for, running, until_decided
 from pipeline.hardware import this_machine
 from pipeline.manifest import Manifest, Profile
 from pipeline.recipe import Tuning
@@ -116,7 +116,8 @@ def gate(
             contenders += [(release_of(baseline), other)] if baseline and other else []
             tuning = Tuning(rounds=rounds, probe_s=probe_s)
             with running(contenders, engine, trust) as servers:
-                found, results = until_decided(contenders, servers, tuning, partial(judge, own))
+                meters, known = meters_for(contenders, servers, tuning), contenders[-1][1].measured
+                found, results = until_decided(servers, meters, partial(judge, own), known)
             notes.append(f"It took {len(results[-1].rounds)} rounds.")
         else:
             found = judge(own, [one.measured for one in (own, other) if one])

@@ -10,15 +10,14 @@ from pipeline.bench import measure
 from pipeline.bench.load import Probe, Sample
 from pipeline.gate.judge import against_baseline
 from pipeline.gate.remeasure import until_decided
-from pipeline.recipe import Tuning
-from tests.releases import release_in
+from pipeline.recipe import Tuning, Workload
 
 NOISE = 0.032  # of one round: two servers on an H200 differ by about 4.5% on one request
 
 
 @pytest.fixture
-def compare(monkeypatch, tmp_path):
-    dice, release = random.Random(0), release_in(tmp_path / "release")
+def compare(monkeypatch):
+    dice, workload = random.Random(0), Workload(objective="latency")
 
     def probe(seconds, *_):
         took = seconds * dice.lognormvariate(0, NOISE)
@@ -27,14 +26,12 @@ def compare(monkeypatch, tmp_path):
     monkeypatch.setattr(measure, "read_counters", lambda _: {})
     monkeypatch.setattr(measure, "closed_loop", probe)
     monkeypatch.setattr(measure.Meter, "_probe", lambda meter, *_: probe(meter.endpoint))
-    monkeypatch.setattr("pipeline.gate.remeasure.stand_ins", lambda *_: [])
 
     def run(slowdown, metric="e2e.mean"):
         servers = [SimpleNamespace(endpoint=s, wait_idle=lambda: None) for s in (1 + slowdown, 1)]
         (check,), (new, _) = until_decided(
-            [(release, release.manifest.profiles[0])] * 2,
             servers,
-            Tuning(rounds=8),
+            [measure.Meter(one.endpoint, [], workload, Tuning(rounds=8), 1) for one in servers],
             lambda results: [against_baseline(metric, *results, 0.05, paired=True)],
         )
         return check.outcome, len(new.rounds)
