@@ -56,11 +56,11 @@ def _kernel(it: Deployment) -> Iterator[Finding]:
 def _cache_bytes(it: Deployment, shape: Shape, weights: int) -> int:
     if given := it.seen.kv_bytes or it.launch.number("kv-cache-memory-bytes"):
         return int(given)
-    device = it.setup.device
+    host = Host(it.setup.device, it.setup.vllm)
     if share := it.launch.number("gpu-memory-utilization"):
-        budget = min(share, 1) * (device.memory_bytes - memory.CONTEXT_BYTES)
-        return max(0, int(budget - weights - memory.working_bytes(shape, device)))
-    return memory.kv_bytes(shape, weights, Host(device, it.setup.vllm), None)
+        budget = min(share, 1) * (host.device.memory_bytes - memory.CONTEXT_BYTES)
+        return memory.kv_within(budget, shape, weights, host)
+    return memory.kv_bytes(shape, weights, host, None)
 
 
 def _memory(it: Deployment, shape: Shape) -> Iterator[Finding]:

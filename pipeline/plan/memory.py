@@ -10,6 +10,7 @@ from pipeline.plan.shape import Linear, Shape
 UTILIZATION = 0.92  # vLLM's default before 0.35, and what it reverts to
 CONTEXT_BYTES = int(0.6 * GIB)  # CUDA's own, which torch's total leaves out
 GRAPH_BYTES = GIB
+UNSIZED_WORKING_BYTES = 2 * GIB
 
 
 def batch_defaults(device: Device) -> tuple[int, int]:
@@ -35,26 +36,46 @@ def weights_bytes(shape: Shape, layout: Layout | None) -> int:
     return int(linears + 2 * (shape.embedding * (2 - shape.tied) + shape.small))
 
 
-def working_bytes(shape: Shape, device: Device) -> int:
+def working_bytes(shape: Shape, device: Device, sampling: bool = True) -> int:
     """The peak of one full batch: its widest layer or its logits, and buffers outside torch."""
     tokens, sequences = batch_defaults(device)
     widest = (
         max(linear.outputs * linear.active for linear in shape.linears) / shape.linears[0].copies
     )
     forward = 2 * tokens * (1.5 * widest + 4 * shape.hidden)
-    return int(max(forward, 3 * 4 * sequences * shape.vocabulary) + GIB // 4)
+    logits = (3 * 4 if sampling else 2) * sequences * shape.vocabulary
+    return int(max(forward, logits) + GIB // 4)
+
+
+def capped_share(
+    shape: Shape | None, device: Device, limit: int, large_graphs: bool = False
+) -> int:
+    """The bytes to give vLLM so that its process stays within `limit`.
+
+    The process also holds CUDA's context, the graphs, and buffers that sampling leaves cached.
+    """
+    working = working_bytes(shape, device) if shape else UNSIZED_WORKING_BYTES
+    beyond = CONTEXT_BYTES + GRAPH_BYTES * (1 + large_graphs) + working
+    return max(0, min(int(UTILIZATION * limit), limit - beyond))
+
+
+def kv_within(share: float, shape: Shape, weights: int, host: Host) -> int:
+    """Before 0.35, vLLM sizes the cache by a forward pass that samples nothing."""
+    working = working_bytes(shape, host.device, sampling=host.since(KERNELS_REORDERED))
+    return max(0, int(share - weights - working))
 
 
 def kv_bytes(shape: Shape, weights: int, host: Host, limit: int | None) -> int:
     """What the default flags leave for the KV cache on one rank."""
-    total, working = host.device.memory_bytes - CONTEXT_BYTES, working_bytes(shape, host.device)
-    if limit:
-        budget = min(limit, total) * UTILIZATION
+    device = host.device
+    total, working = device.memory_bytes - CONTEXT_BYTES, working_bytes(shape, device)
+    if limit and limit < device.memory_bytes and not device.is_cpu:
+        share: float = capped_share(shape, device, limit)
     elif host.since(KERNELS_REORDERED):
-        budget = total - CONTEXT_BYTES - GRAPH_BYTES - max(GIB, 0.75 * working)
+        share = total - CONTEXT_BYTES - GRAPH_BYTES - max(GIB, 0.75 * working)
     else:
-        budget = total * UTILIZATION
-    return max(0, int(budget - weights - working))
+        share = total * UTILIZATION
+    return kv_within(share, shape, weights, host)
 
 
 def decode_ceiling(shape: Shape, layout: Layout | None, device: Device) -> float | None:

@@ -5,7 +5,7 @@ import math
 from pipeline.checkpoint.rope import context_length
 from pipeline.hardware import GIB
 from pipeline.manifest import Flag
-from pipeline.plan.memory import UTILIZATION, batch_defaults, working_bytes
+from pipeline.plan.memory import batch_defaults, capped_share, working_bytes
 from pipeline.plan.shape import shape_of
 from pipeline.tune.course import Course, Entry, Trial
 from pipeline.tune.sharing import SERVER_BYTES, ample_pool
@@ -42,8 +42,17 @@ def shared_bytes(course: Course, trial: Trial) -> int | None:
     return int(weights + pool + working + SERVER_BYTES)
 
 
-def _necessary(course: Course, entry: Entry) -> list[Flag]:
+def _capped_utilization(course: Course, trial: Trial, limit: int) -> float:
+    device, named = course.machine.device, {flag.name for flag in trial.tuned}
+    large_graphs = "max-cudagraph-capture-size" in named.union(course.recipe.engine.flags)
+    shape = shape_of(course.entries[trial.entry].config, course.recipe.target.count)
+    share = capped_share(shape, device, limit, large_graphs) / device.memory_bytes
+    return max(1, math.floor(1000 * share)) / 1000
+
+
+def _necessary(course: Course, trial: Trial) -> list[Flag]:
     recipe, device, flags = course.recipe, course.machine.device, []
+    entry = course.entries[trial.entry]
 
     def add(name: str, value: object, reason: str) -> None:
         flags.append(Flag(name=name, value=value, reason=reason))
@@ -60,8 +69,11 @@ def _necessary(course: Course, entry: Entry) -> list[Flag]:
     if device.is_cpu:
         add("enforce-eager", True, "Compiling takes many minutes on a CPU.")
     elif course.max_bytes and course.max_bytes < device.memory_bytes:
-        share = round(UTILIZATION * course.max_bytes / device.memory_bytes, 3)
-        add("gpu-memory-utilization", share, "The recipe's target.max_memory_gib.")
+        add(
+            "gpu-memory-utilization",
+            _capped_utilization(course, trial, course.max_bytes),
+            "The recipe's target.max_memory_gib, less what vLLM holds beyond its share.",
+        )
     if recipe.target.count > 1:
         add("tensor-parallel-size", recipe.target.count, "The recipe's target.count.")
     if recipe.trust_remote_code:
@@ -74,7 +86,7 @@ def flags_of(course: Course, trial: Trial) -> list[Flag]:
         Flag(name=name, value=value, reason="Set in the recipe.")
         for name, value in course.recipe.engine.flags.items()
     ]
-    flags = [*_necessary(course, course.entries[trial.entry]), *trial.tuned, *pinned]
+    flags = [*_necessary(course, trial), *trial.tuned, *pinned]
     return [flag for flag in {flag.name: flag for flag in flags}.values() if flag.value is not None]
 
 

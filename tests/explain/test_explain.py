@@ -4,6 +4,7 @@ from pipeline.errors import BadInput
 from pipeline.explain import explain
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
 @pytest.fixture
@@ -117,3 +118,12 @@ def test_the_command_judges_flags_without_a_model_and_keeps_secrets(tuneship):
 def test_another_program_is_refused():
     with pytest.raises(BadInput, match="Found no `vllm serve`"):
         explain("ollama run qwen")
+
+
+@pytest.mark.parametrize(
+    ("quantization", "share", "logged"),
+    [(None, 0.144, 85_248), (FP8, 0.144, 201_920), (AWQ, 0.721, 1_764_624)],
+)
+def test_kv_tokens_are_those_that_an_h200_logged(quantization, share, logged, said):
+    found = said(f"--gpu-memory-utilization {share}", "H200", quantization, vllm="0.26.0")
+    assert found["memory"].values["kv_tokens"] == pytest.approx(logged, rel=0.02)

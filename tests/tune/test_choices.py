@@ -42,7 +42,8 @@ def course(tmp_path):
             (folder := tmp_path / name).mkdir(exist_ok=True)
             config = SEVEN_B | ({"quantization_config": layout} if layout else {})
             (folder / "config.json").write_text(json.dumps(config))
-            setup = Setup(device, "0.26.0", recipe.target.count)
+            cap = recipe.target.max_memory_gib
+            setup = Setup(device, "0.26.0", recipe.target.count, max_bytes=cap and int(cap * GIB))
             planned = plan_for(Checkpoint(folder).config, setup, ["bf16"]).candidates[0]
             entries[name] = Entry(name, folder, name, planned, DRIFT[name])
         engine = Engine(command=("vllm",), version="0.26.0", origin="installed")
@@ -162,3 +163,12 @@ def test_a_missed_slo_says_what_the_card_cannot_do(course):
 def test_servers_share_a_card_as_far_as_it_holds_them(room, sizes, course):
     own = course()
     assert [*map(len, groups(own, first_trials(own), room * GIB, 8))] == sizes
+
+
+def test_a_cap_leaves_room_for_what_vllm_holds_beyond_its_share(course):
+    """By nvidia-smi on an H200, a server held 2.61 GiB more, and 4.41 with the larger graphs."""
+    own = course(target={"max_memory_gib": 22})
+    for trial, beyond in ((Trial(entry="fp8"), 2.61), (first_trials(own)[-1], 4.41)):
+        flags = {flag.name: flag.value for flag in flags_of(own, trial)}
+        share = flags["gpu-memory-utilization"] * own.machine.device.memory_bytes / GIB
+        assert 20.5 < share + beyond <= 22
