@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks.servers import started
 from pipeline.bench.measure import Measurement, Meter
 from pipeline.bench.requests import build_requests, random_text
+from pipeline.bench.throttle import Throttle
 from pipeline.checkpoint.folder import CONFIG, Checkpoint, copy_into
 from pipeline.engine.server import Server
 from pipeline.files import write_json
@@ -54,7 +55,10 @@ def count(given: argparse.Namespace, scratch: Path) -> None:
     verdicts: dict[str, list[tuple[str, float]]] = {name: [] for name in SCHEDULE}
 
     def compare(name: str, pair: tuple[Server, ...]) -> None:
-        meters = [Meter(server.endpoint, requests, workload, tuning, 1) for server in pair]
+        throttle = Throttle()
+        meters = [
+            Meter(one.endpoint, requests, workload, tuning, 1, throttle=throttle) for one in pair
+        ]
         (check,), (new, old) = until_decided(pair, meters, judge)
         print(f"{name}: {check.outcome}, {check.detail}, {len(new.rounds)} rounds", flush=True)
         verdicts[name].append((check.outcome, old.merit / new.merit - 1))

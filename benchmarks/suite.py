@@ -97,7 +97,7 @@ def agreement(given: argparse.Namespace) -> Iterator[str]:
 
 
 def gate(given: argparse.Namespace) -> Iterator[str]:
-    return printed(given, "benchmarks.gate", given.folder / "base", "--probe-s=0.05")
+    return printed(given, "benchmarks.gate", given.folder / "base", "--probe-s=0.25")
 
 
 PARTS: dict[str, Part] = {name: partial(flow, name) for name in FLOWS} | {

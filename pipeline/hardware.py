@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -178,3 +179,18 @@ def other_users(device: Device) -> str | None:
         if held > 1.5 * GIB or busy > 10:
             return f"Other processes hold {held / GIB:.1f} GiB of the GPU, which is {busy}% busy"
     return None
+
+
+def is_throttled() -> bool:
+    """Busy and slow on little power. A card at its own power limit is slow too, which is usual."""
+    for gpu in _visible_gpus():
+        with suppress(pynvml.NVMLError):
+            clock = pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM)
+            if (
+                clock < 0.6 * pynvml.nvmlDeviceGetMaxClockInfo(gpu, pynvml.NVML_CLOCK_SM)
+                and pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu >= 80
+                and pynvml.nvmlDeviceGetPowerUsage(gpu)
+                < 0.5 * pynvml.nvmlDeviceGetPowerManagementDefaultLimit(gpu)
+            ):
+                return True
+    return False

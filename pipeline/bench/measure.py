@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,6 +10,7 @@ from pipeline.bench.crossing import crossing, strain
 from pipeline.bench.load import Probe, closed_loop, open_loop
 from pipeline.bench.requests import Request
 from pipeline.bench.stats import Estimate, Figures, over_rounds, summarize, tokens_per_s
+from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import Turns
 from pipeline.engine.client import Endpoint
 from pipeline.engine.metrics import between, read_counters, watching_kv
@@ -21,6 +22,7 @@ WARM_UP_TOKENS = 16
 GOODPUT_PRECISION = 1.06
 GOODPUT_STRIDE = 1.25
 GOODPUT_PROBES = 12
+CONFIRM_STEPS = (1.03, 1.03, *[GOODPUT_PRECISION] * 5)  # most misses are narrow
 LEAST_GAIN = 1.02
 KEPT_SHARE = 0.75  # of the best rival's score in a round
 UNITS = {"throughput": "tokens/s", "latency": "ms a request", "goodput": "requests/s"}
@@ -95,6 +97,7 @@ class Meter:
     streams: int
     seed: int = 0
     droppable: bool = True  # once a rival has clearly beaten it
+    throttle: Throttle | None = None  # None: the server's GPU may not be this machine's
     curve: list[Figures] = field(default_factory=list)
     kv_use: list[float] = field(default_factory=list)
     # The rounds so far, which a later call for more rounds adds to.
@@ -106,13 +109,15 @@ class Meter:
         self.kv_use.clear()
         return read_counters(self.endpoint)
 
+    def _send(self, load: Callable[..., Probe], *settings: float) -> Probe:
+        probe = partial(load, self.endpoint, self.requests, *settings)
+        return self.throttle.outlast(probe) if self.throttle else probe()
+
     def _probe(self, rate: float | None, seconds: float, turn: int) -> Probe:
         with watching_kv(self.endpoint, self.kv_use):
             if rate:
-                return open_loop(self.endpoint, self.requests, rate, seconds, self.seed + turn)
-            return closed_loop(
-                self.endpoint, self.requests, self.streams, seconds, self.seed + turn
-            )
+                return self._send(open_loop, rate, seconds, self.seed + turn)
+            return self._send(closed_loop, self.streams, seconds, self.seed + turn)
 
     def _figures(
         self, probes: list[Probe], rate: float | None, before: dict[str, float]
@@ -173,9 +178,7 @@ class Meter:
 
     def goodput(self, rivals: Field | None) -> Turns[Measurement]:
         """Bracket the highest rate that holds the SLO, then bisect. The interval is the bracket."""
-        alone = summarize(
-            [_whole(closed_loop(self.endpoint, self.requests, 1, 1))], self.workload.slo, streams=1
-        )
+        alone = summarize([_whole(self._send(closed_loop, 1, 1))], self.workload.slo, streams=1)
         self.curve.append(alone)
         yield
         if not alone.attainment:
@@ -213,7 +216,7 @@ class Meter:
         """A search picks lucky probes, so hold its rate for all the rounds, or step down."""
         rate, high, slo = found.score.value, found.score.high, self.workload.slo
         settled = _settling_seconds(found.figures)
-        for _ in range(GOODPUT_PROBES // 2):
+        for step in CONFIRM_STEPS:
             before, probes = self._counters(), []
             for turn in range(self.tuning.rounds):
                 probes.append(
@@ -226,7 +229,7 @@ class Meter:
                     break
             if self._holds(figures):
                 break
-            rate, high = rate / GOODPUT_PRECISION, rate
+            rate, high = rate / step, rate
         held = self._holds(figures)
         return Measurement(
             objective="goodput",
@@ -264,9 +267,7 @@ class Meter:
     def lighter_loads(self) -> list[Figures]:
         """One stream, and a quarter of the streams: the start of the latency curve."""
         counts = sorted({1, max(1, self.streams // 4)} - {self.streams})
-        probes = {
-            n: closed_loop(self.endpoint, self.requests, n, self.tuning.probe_s / 2) for n in counts
-        }
+        probes = {n: self._send(closed_loop, n, self.tuning.probe_s / 2) for n in counts}
         return [summarize([_whole(one)], self.workload.slo, streams=n) for n, one in probes.items()]
 
     def measure(

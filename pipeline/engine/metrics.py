@@ -2,13 +2,15 @@
 
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 from pipeline.engine.client import Endpoint
 from pipeline.errors import EnvironmentFailure
 from pipeline.record import Record
 
+T = TypeVar("T")
 Counters = dict[str, float]
 
 POLL_SECONDS = 1.0
@@ -38,20 +40,24 @@ def read_counters(endpoint: Endpoint) -> Counters:
 
 
 @contextmanager
-def watching_kv(endpoint: Endpoint, seen: list[float]) -> Iterator[None]:
-    """It is a gauge, so it has to be read while the load is on."""
+def watching(read: Callable[[], T | None], seen: list[T], seconds: float) -> Iterator[None]:
+    """A gauge has to be read while the load is on."""
     ended = threading.Event()
 
     def poll() -> None:
-        while not ended.wait(POLL_SECONDS):
-            if (use := read_counters(endpoint).get("kv_cache_usage_perc")) is not None:
-                seen.append(use)
+        while not ended.wait(seconds):
+            if (value := read()) is not None:
+                seen.append(value)
 
     threading.Thread(target=poll, daemon=True).start()
     try:
         yield
     finally:
         ended.set()
+
+
+def watching_kv(endpoint: Endpoint, seen: list[float]) -> AbstractContextManager[None]:
+    return watching(lambda: read_counters(endpoint).get("kv_cache_usage_perc"), seen, POLL_SECONDS)
 
 
 def between(before: Counters, after: Counters, kv_use: float | None = None) -> ServerSide | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pipeline import progress
 from pipeline.bench.measure import Measurement, Meter, streams_for, warm_up
 from pipeline.bench.requests import stand_ins
+from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import LOOKS, Turns, take_turns
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.find import find_engine
@@ -84,7 +85,7 @@ def running(
 
 
 def meters_for(
-    contenders: Sequence[Contender], servers: Sequence[Server], tuning: Tuning
+    contenders: Sequence[Contender], servers: Sequence[Server], tuning: Tuning, throttle: Throttle
 ) -> list[Meter]:
     """All get the first one's workload."""
     profile = contenders[0][1]
@@ -95,7 +96,8 @@ def meters_for(
     requests = stand_ins(profile.lengths, min(sizes))
     streams = streams_for(profile.workload, profile.machine.device.is_cpu)
     return [
-        Meter(server.endpoint, requests, profile.workload, tuning, streams) for server in servers
+        Meter(server.endpoint, requests, profile.workload, tuning, streams, throttle=throttle)
+        for server in servers
     ]
 
 

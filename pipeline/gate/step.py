@@ -3,6 +3,7 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.bench.measure import Measurement
+from pipeline.bench.throttle import Throttle
 from pipeline.errors import BadInput
 from pipeline.gate.judge import (
     OBJECTIVES,
@@ -114,11 +115,13 @@ def gate(
         if measure:
             contenders = [(release_of(manifest), own)]
             contenders += [(release_of(baseline), other)] if baseline and other else []
-            tuning = Tuning(rounds=rounds, probe_s=probe_s)
+            tuning, throttle = Tuning(rounds=rounds, probe_s=probe_s), Throttle()
+            known = contenders[-1][1].measured  # the baseline's, where there is one
             with running(contenders, engine, trust) as servers:
-                meters, known = meters_for(contenders, servers, tuning), contenders[-1][1].measured
+                meters = meters_for(contenders, servers, tuning, throttle)
                 found, results = until_decided(servers, meters, partial(judge, own), known)
             notes.append(f"It took {len(results[-1].rounds)} rounds.")
+            notes += [finding.message for finding in throttle.findings]
         else:
             found = judge(own, [one.measured for one in (own, other) if one])
         checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in found]

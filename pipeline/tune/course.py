@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.bench.measure import Measurement, streams_for
 from pipeline.bench.requests import Lengths, Request, lengths_of
+from pipeline.bench.throttle import THROTTLED
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.drift.served import Reference, ServedDrift
@@ -32,7 +33,7 @@ CLIENT_BOUND = Rule(
     "The load generator runs on one core. When that is full, the figures understate the server.",
     "Lower workload.concurrency.",
 )
-RULES = [BUSY, CLIENT_BOUND]
+RULES = [BUSY, THROTTLED, CLIENT_BOUND]
 
 
 @dataclass(frozen=True)

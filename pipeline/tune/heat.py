@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from pipeline import host, progress
 from pipeline.bench.measure import Field, Measurement, Meter
+from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import LOOKS, Turns, take_turns
 from pipeline.drift.served import measure_served, objections
 from pipeline.engine.server import Launch, Server
@@ -102,15 +103,14 @@ def _run_group(
     name: str,
     group: list[Trial],
     rivals: Field,
+    throttle: Throttle,
     found: Measurement | None,
-    confirming: bool,
 ) -> list[Outcome]:
     recipe, runners = course.recipe, []
     with ExitStack() as stack:
         for trial in group:
-            log = course.logs / (
-                re.sub(r"[^\w.=]+", "-", f"vllm {name} {trial.label}")[:200] + ".log"
-            )
+            title = re.sub(r"[^\w.=]+", "-", f"vllm {name} {trial.label}")
+            log = course.logs / f"{title[:200]}.log"
             launch = _launch(course, trial, len(group) > 1)
             server = stack.enter_context(Server(course.engine, launch, log))
             meter = Meter(
@@ -119,8 +119,9 @@ def _run_group(
                 recipe.workload,
                 recipe.tuning,
                 course.streams,
-                seed=FRESH_SEED * confirming,
+                seed=FRESH_SEED if found else 0,
                 droppable=trial != BASELINE,  # which is measured in full, however slow
+                throttle=throttle,
             )
             runners.append(_Runner(course, server, meter, Outcome(trial=trial)))
         for runner in runners:
@@ -138,14 +139,15 @@ def run_heat(
     course: Course,
     name: str,
     trials: Sequence[Trial],
+    throttle: Throttle,
     found: Measurement | None = None,
-    confirming: bool = False,
 ) -> list[Outcome]:
+    """`found` is an earlier heat's result, which its one trial is to confirm."""
     device, rivals = course.machine.device, Field()
     room = int(0.95 * min(free_bytes(device), course.max_bytes or math.inf))
     most = max(1, min(host.free_memory() // HOST_BYTES, host.cores() // 2))
     return [
         outcome
         for group in groups(course, trials, room, len(trials) if device.is_cpu else most)
-        for outcome in _run_group(course, name, group, rivals, found, confirming)
+        for outcome in _run_group(course, name, group, rivals, throttle, found)
     ]

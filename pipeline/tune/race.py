@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline import progress
 from pipeline.bench.measure import Measurement
+from pipeline.bench.throttle import Throttle
 from pipeline.engine.turn import sole_use
 from pipeline.files import digest_of
 from pipeline.findings import Finding
@@ -52,7 +53,7 @@ class _Unsettled(Exception):
 def _heat(
     course: Course, name: str, trials: Sequence[Trial], found: Measurement | None = None
 ) -> Heat:
-    recipe, confirming = course.recipe, name.startswith("confirm")
+    recipe, title = course.recipe, "confirm" if found else name
     launches = [
         (
             trial,
@@ -77,19 +78,21 @@ def _heat(
     ]
 
     def run(_: Path) -> Heat:
+        throttle = Throttle()
         with sole_use():
             started, others = time.monotonic(), other_users(course.machine.device)
-            outcomes = run_heat(course, name, trials, found, confirming)
+            outcomes = run_heat(course, title, trials, throttle, found)
         busy = [BUSY.found(f"{others} as the servers start.")] if others else []
-        heat = Heat(name=name, outcomes=outcomes, seconds=time.monotonic() - started, findings=busy)
+        seconds, findings = time.monotonic() - started, [*busy, *throttle.findings]
+        heat = Heat(name=name, outcomes=outcomes, seconds=seconds, findings=findings)
         for one in outcomes:
             said = "; ".join(str(part) for part in (one.measured, one.problem) if part)
-            progress.log.info("race: %s: %s: %s", name, one.trial.label, said)
+            progress.log.info("race: %s: %s: %s", title, one.trial.label, said)
         if any(outcome.failure for outcome in outcomes):
             raise _Unsettled(heat)
         return heat
 
-    with progress.stage(f"race: {name}"):
+    with progress.stage(f"race: {title}"):
         try:
             stored = course.store.build(
                 "heat", [name, launches, conditions, probes, found, course.nonce], Heat, run

@@ -17,6 +17,7 @@ from pipeline.bench.requests import (
     random_text,
     stand_ins,
 )
+from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import finish
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.rope import context_length
@@ -81,12 +82,14 @@ def _measure(
     tuning: Tuning,
     cpu: bool,
     busy: str | None = None,
+    throttle: Throttle | None = None,
 ) -> Benchmark:
+    streams = streams_for(workload, cpu)
     with progress.stage("measure"):
-        measured = finish(
-            Meter(endpoint, requests, workload, tuning, streams_for(workload, cpu)).measure()
-        )
+        meter = Meter(endpoint, requests, workload, tuning, streams, throttle=throttle)
+        measured = finish(meter.measure())
     findings = [BUSY.found(f"{busy} as the server starts.")] if busy else []
+    findings += throttle.findings if throttle else []
     if measured.figures.client_bound:
         findings.append(CLIENT_BOUND.found("The load generator was the limit."))
     return Benchmark(
@@ -142,9 +145,8 @@ def _launched(
             with progress.stage("start vLLM"):
                 server.wait_ready(START_SECONDS)
             try:
-                return _measure(
-                    server.endpoint, requests, workload, tuning, machine.device.is_cpu, busy
-                )
+                cpu = machine.device.is_cpu
+                return _measure(server.endpoint, requests, workload, tuning, cpu, busy, Throttle())
             except EnvironmentFailure as error:
                 raise server.explain(error) from None
 
