@@ -17,11 +17,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from pipeline.engine.metrics import watching
 from pipeline.errors import TuneshipError
+from pipeline.hardware import GIB, free_bytes, this_machine
 from pipeline.manifest.serve import serve
 from pipeline.registry import release_of
 from pipeline.report import RunReport
-from pipeline.report.table import result_table
+from pipeline.report.table import legend, result_table
 
 RECIPE = Path(__file__).with_name("seven-b.yaml")
 FLOWS = {
@@ -55,11 +57,15 @@ def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
     ]
     settings = [f"--set={one}" for one in (f"name={name}", *inputs, *FLOWS[name], *given.set)]
     words = ["pipeline", "run", RECIPE, "--json", "--out", given.out / "artifacts", *settings]
-    document = "\n".join(printed(given, *words, check=False))
+    device = this_machine().device
+    with watching(partial(free_bytes, device), free := [free_bytes(device)], 1):
+        document = "\n".join(printed(given, *words, check=False))
+    yield f"Peak on the {device.name}: {(free[0] - min(free)) / GIB:.1f} GiB"
     if error := json.loads(document or '{"error": "See progress.log."}').get("error"):
         raise TuneshipError(error)
     report = RunReport.model_validate_json(document)
     yield from (" | ".join(row.values()) for row in result_table(report))
+    yield from legend(report)
     for step in (one for one in report.steps if not one.cached):
         yield f"{step.name}: {step.seconds:.0f} s, from {step.start_s:.0f}"
     yield from (f"{found.rule}: {found.message}" for found in report.findings)

@@ -46,11 +46,15 @@ class Measurement(Record):
     def merit_of(self, score: float) -> float:
         return 1 / score if self.objective == "latency" else score
 
-    def __str__(self) -> str:
+    @property
+    def amount(self) -> str:
         if self.objective == "goodput" and not self.complete:
-            return f"under {self.score.high:,.1f} {UNITS[self.objective]}"
+            return f"under {self.score.high:,.1f}"
         digits = 0 if self.score.value >= 100 else 1 if self.score.value >= 10 else 2
-        return f"{self.score.value:,.{digits}f} {UNITS[self.objective]}"
+        return f"{self.score.value:,.{digits}f}"
+
+    def __str__(self) -> str:
+        return f"{self.amount} {UNITS[self.objective]}"
 
 
 def streams_for(workload: Workload, cpu: bool) -> int:

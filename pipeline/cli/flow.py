@@ -30,8 +30,8 @@ def _run_flow(recipe: Path, out: Path, **options: Any) -> "RunReport":
 
 def _show_run(report: "RunReport") -> None:
     from pipeline.cli import tables
-    from pipeline.report.page import headline
-    from pipeline.report.table import LEGEND, result_table
+    from pipeline.report.page import headline, reasons
+    from pipeline.report.table import legend, result_table
 
     tables.findings(
         found
@@ -45,9 +45,9 @@ def _show_run(report: "RunReport") -> None:
         tables.table(
             rows, next((at for at, row in enumerate(rows) if row["outcome"] == "winner"), None)
         )
-        tables.say(LEGEND if report.race else "", "dim")
+        tables.say("\n".join(legend(report)), "dim")
     tables.say(f"\n{headline(report)}.", "bold red" if report.exit_code else "bold green")
-    tables.say(report.why)
+    tables.say("\n".join(reasons(report)))
     for one in report.published:
         tables.say(f"Published: {one.reference}" + " (unchanged)" * (not one.new))
     tables.say(f"Report: {report.report}")

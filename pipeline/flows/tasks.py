@@ -12,8 +12,8 @@ from prefect.exceptions import MissingContextError
 
 from pipeline import markdown, progress
 from pipeline.errors import EnvironmentFailure, Rejected, TuneshipError
-from pipeline.report.page import headline
-from pipeline.report.table import result_table
+from pipeline.report.page import headline, reasons
+from pipeline.report.table import legend, result_table
 from pipeline.stages.run import Run
 
 T = TypeVar("T")
@@ -70,8 +70,9 @@ def recorded(run: Run) -> Iterator[None]:
         report = run.close()
         parts = [
             f"# {markdown.plain(headline(report))}",
-            markdown.plain(report.why),
+            *map(markdown.plain, reasons(report)),
             markdown.table(result_table(report)),
+            *map(markdown.plain, legend(report)),
         ]
         try:
             create_markdown_artifact("\n\n".join(parts), key="tuneship-result")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pipeline.bench.measure import UNITS
 from pipeline.hardware import GIB
 from pipeline.report.record import RunReport
-from pipeline.report.table import number
+from pipeline.report.table import number, short_names
 from pipeline.tune import Outcome
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 420, 14, 226
@@ -53,25 +53,26 @@ class Chart:
         return round(BOTTOM - (BOTTOM - TOP) * value / self.y_ticks[-1], 1)
 
 
-def _latest(report: RunReport) -> Iterator[tuple[Outcome, str, bool]]:
-    """Each trial's last measurement, its colour, and whether it won."""
-    race = report.race
+def _latest(report: RunReport) -> Iterator[tuple[Outcome, str, str, bool]]:
+    """Each trial's last measurement, its name and colour, and whether it won."""
+    race, names = report.race, short_names(report)
     timed = {one.trial.label: one for one in race.outcomes if one.measured} if race else {}
-    for at, outcome in enumerate(timed.values()):
-        yield outcome, COLOURS[at % len(COLOURS)], bool(race and outcome == race.winner)
+    for at, (label, outcome) in enumerate(timed.items()):
+        won = bool(race and outcome == race.winner)
+        yield outcome, names[label], COLOURS[at % len(COLOURS)], won
 
 
 def latency_charts(report: RunReport) -> list[Chart]:
     charts, slo = [], report.workload.slo
     for name, limit in (("ttft", slo.ttft_ms), ("tpot", slo.tpot_ms)):
         series = []
-        for outcome, colour, won in _latest(report):
+        for outcome, label, colour, won in _latest(report):
             assert outcome.measured
             loads = [one for one in outcome.measured.curve if getattr(one, name)]
             points = sorted(
                 (one.rate or one.requests_per_s, getattr(one, name).p95.value) for one in loads
             )
-            series += [Series(outcome.trial.label, points, colour, won)] * bool(points)
+            series += [Series(label, points, colour, won)] * bool(points)
         if series:
             charts.append(Chart("requests/s", f"p95 {name.upper()}, ms", series, y_limit=limit))
     return charts
@@ -81,13 +82,8 @@ def drift_chart(report: RunReport) -> Chart | None:
     """A candidate that the drift gate dropped never raced, and lies on the axis."""
     drifts = {one.name: one.drift.held_out.kl_mean for one in report.candidates if one.drift}
     series = [
-        Series(
-            one.trial.label,
-            [(drifts.get(one.trial.entry, 0), one.measured.score.value)],
-            colour,
-            won,
-        )
-        for one, colour, won in _latest(report)
+        Series(label, [(drifts.get(one.trial.entry, 0), one.measured.score.value)], colour, won)
+        for one, label, colour, won in _latest(report)
         if one.measured
     ]
     series += [

@@ -7,7 +7,7 @@ import jinja2
 from pipeline.files import read_text, write_text
 from pipeline.report import charts
 from pipeline.report.record import RunReport
-from pipeline.report.table import LEGEND, number, result_table
+from pipeline.report.table import legend, number, result_table
 
 HEADLINES = {
     "published": "{winner} won and is published",
@@ -19,7 +19,24 @@ HEADLINES = {
 
 
 def headline(report: RunReport) -> str:
-    return HEADLINES[report.status].format(winner=report.winner, target=report.target)
+    winner = report.winner
+    if report.race and report.race.winner and (trial := report.race.winner.trial).tuned:
+        winner = f"{trial.entry} with {len(trial.tuned)} tuned flag{'s' * (len(trial.tuned) > 1)}"
+    return HEADLINES[report.status].format(winner=winner, target=report.target)
+
+
+def reasons(report: RunReport) -> list[str]:
+    """The verdict's reason, and what the winner gains on serving the merged model as it is."""
+    race = report.race
+    won, plain = race and race.winner and race.winner.measured, race and race.baseline
+    if not won or not plain or won == plain or report.exit_code:
+        return [report.why]
+    gain = (
+        f"{won.merit / plain.merit:.2f} times as fast as bf16 with default flags, at {plain}"
+        if plain.meets_slo
+        else "and bf16 with default flags misses the SLO"
+    )
+    return [report.why, f"Confirmed alone at {won}, {gain}."]
 
 
 def write_report(report: RunReport) -> None:
@@ -30,8 +47,9 @@ def write_report(report: RunReport) -> None:
     html = pages.from_string(read_text(Path(__file__).with_name("page.html.jinja"))).render(
         run=report,
         headline=headline(report),
+        reasons=reasons(report),
         table=result_table(report),
-        legend=LEGEND,
+        legend=legend(report),
         latency=charts.latency_charts(report),
         drift=charts.drift_chart(report),
         memory=charts.memory_parts(report),

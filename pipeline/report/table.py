@@ -1,7 +1,10 @@
 """The result table, in words and figures that the terminal, the page and Prefect all show."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import count
 
+from pipeline.bench.measure import UNITS
 from pipeline.bench.stats import Latency
 from pipeline.hardware import GIB
 from pipeline.report.record import CandidateReport, RunReport
@@ -15,11 +18,25 @@ COLUMNS = (
     "kernel",
     "TTFT ms",
     "TPOT ms",
-    "tokens/s",
-    "score",
+    *UNITS.values(),
     "outcome",
 )
 LEGEND = "KL and top-1 are against the merged model, on held-out data. TTFT and TPOT are p50 / p95."
+
+
+def short_names(report: RunReport) -> dict[str, str]:
+    """For each trial's label. Flags are too long for a cell, so a tuned trial gets a letter."""
+    names, letters = {}, defaultdict[str, Iterator[str]](lambda: map(chr, count(ord("A"))))
+    for trial in (one.trial for one in (report.race.outcomes if report.race else [])):
+        if trial.label not in names:
+            letter = f" {next(letters[trial.entry])}" if trial.tuned else ""
+            names[trial.label] = trial.entry + letter
+    return names
+
+
+def legend(report: RunReport) -> list[str]:
+    tuned = [f"{name}: {label}" for label, name in short_names(report).items() if name != label]
+    return [*tuned, LEGEND] if report.race else []
 
 
 def number(value: float) -> str:
@@ -55,8 +72,7 @@ def _row(
         row |= {
             "TTFT ms": _latency(figures.ttft),
             "TPOT ms": _latency(figures.tpot),
-            "tokens/s": number(figures.tokens_per_s.value),
-            "score": str(outcome.measured),
+            UNITS[outcome.measured.objective]: outcome.measured.amount,
         }
     return row
 
@@ -70,7 +86,7 @@ def _rows(report: RunReport, candidate: CandidateReport) -> Iterator[dict[str, s
     if not raced:
         verdict = f"{candidate.status}: {candidate.cause}" if candidate.cause else candidate.status
         yield _row(candidate.name, candidate, None, verdict)
-    winner = report.race.winner if report.race else None
+    winner, names = report.race.winner if report.race else None, short_names(report)
     other = "lost" if report.race and report.race.why else "undecided"
     for (label, alone), outcome in raced.items():
         won = winner is not None and outcome.trial == winner.trial
@@ -79,13 +95,11 @@ def _rows(report: RunReport, candidate: CandidateReport) -> Iterator[dict[str, s
         )
         if outcome.problem and (candidate.may_win or not outcome.measured):
             verdict = outcome.problem
-        yield _row(f"{label}, alone" if alone else label, candidate, outcome, verdict)
+        yield _row(names[label] + ", alone" * alone, candidate, outcome, verdict)
 
 
 def result_table(report: RunReport) -> list[dict[str, str]]:
     """A row for each trial, and one more where it was confirmed alone. No column is empty."""
     rows = [row for candidate in report.candidates for row in _rows(report, candidate)]
     shown = [column for column in COLUMNS if any(row[column] for row in rows)]
-    if report.workload.goal == "throughput" and "score" in shown:
-        shown.remove("score")
     return [{column: row[column] for column in shown} for row in rows]

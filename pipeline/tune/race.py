@@ -53,7 +53,7 @@ class _Unsettled(Exception):
 def _heat(
     course: Course, name: str, trials: Sequence[Trial], found: Measurement | None = None
 ) -> Heat:
-    recipe, title = course.recipe, "confirm" if found else name
+    recipe = course.recipe
     launches = [
         (
             trial,
@@ -81,18 +81,18 @@ def _heat(
         throttle = Throttle()
         with sole_use():
             started, others = time.monotonic(), other_users(course.machine.device)
-            outcomes = run_heat(course, title, trials, throttle, found)
+            outcomes = run_heat(course, name, trials, throttle, found)
         busy = [BUSY.found(f"{others} as the servers start.")] if others else []
         seconds, findings = time.monotonic() - started, [*busy, *throttle.findings]
         heat = Heat(name=name, outcomes=outcomes, seconds=seconds, findings=findings)
         for one in outcomes:
             said = "; ".join(str(part) for part in (one.measured, one.problem) if part)
-            progress.log.info("race: %s: %s: %s", title, one.trial.label, said)
+            progress.log.info("race: %s: %s: %s", name, one.trial.label, said)
         if any(outcome.failure for outcome in outcomes):
             raise _Unsettled(heat)
         return heat
 
-    with progress.stage(f"race: {title}"):
+    with progress.stage(f"race: {name}"):
         try:
             stored = course.store.build(
                 "heat", [name, launches, conditions, probes, found, course.nonce], Heat, run
@@ -156,7 +156,7 @@ def race(course: Course, after_heat: Callable[[Race], None]) -> Race:
     baseline = next((one.measured for one in heats[0].outcomes if one.trial == BASELINE), None)
     winner, why, fallen = None, "", list[Trial]()
     for outcome, heat in contenders.values():
-        keep(_heat(course, f"confirm {outcome.trial.label}", [outcome.trial], outcome.measured))
+        keep(_heat(course, f"confirm {outcome.trial.entry}", [outcome.trial], outcome.measured))
         if (confirmed := heats[-1].outcomes[0]).qualifies:
             winner = confirmed
             why = why_it_won(
