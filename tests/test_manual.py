@@ -21,7 +21,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if heading:
             titles = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
-            assert heading in [title.replace(" ", "-") for title in titles]
+            assert heading in [title.replace("`", "").replace(" ", "-") for title in titles]
 
 
 def test_every_option_that_is_shown_exists(tuneship):
