@@ -8,7 +8,7 @@ import pytest
 from pipeline.bench import measure
 from pipeline.bench.load import Probe, Sample
 from pipeline.bench.measure import Field, Meter
-from pipeline.bench.stats import summarize
+from pipeline.bench.stats import Estimate, summarize
 from pipeline.bench.turns import finish
 from pipeline.engine.client import Endpoint
 from pipeline.recipe import Tuning, Workload
@@ -57,6 +57,17 @@ def test_the_confirmed_rate_is_within_a_tenth_of_one_that_lasts(prefill, meter):
     found = finish(meter(prefill).goodput(None))
     rate = finish(meter(prefill).confirm_goodput(found)).score.value
     assert lasts(0.9 * rate) and not lasts(1.1 * rate)
+
+
+@pytest.mark.parametrize(("luck", "kept"), [(1.05, 0.97), (1.6, 0.8)])
+def test_a_lucky_rate_steps_down_to_one_that_holds(luck, kept, meter):
+    def confirmed(rate):
+        claim = found.model_copy(update={"score": Estimate(value=rate)})
+        return finish(meter(0.015).confirm_goodput(claim)).score.value
+
+    found = finish(meter(0.015).goodput(None))
+    highest = max(confirmed(found.score.value * (1 + at / 100)) for at in range(-4, 5))
+    assert kept * highest <= confirmed(luck * highest) < luck * highest
 
 
 def test_a_server_is_dropped_once_it_fails_below_a_rivals_rate(meter):
