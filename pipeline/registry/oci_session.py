@@ -14,6 +14,18 @@ except ImportError:
     raise needs_extra("oci") from None
 
 TIMEOUT_SECONDS = (10, 600)
+# A registry answers 500 to a read of a blob or tag that another publisher is just writing.
+REREADS = requests.adapters.Retry(
+    total=4,
+    connect=0,
+    read=False,
+    other=0,
+    allowed_methods={"GET", "HEAD"},
+    status_forcelist={500},
+    backoff_factor=0.1,
+    raise_on_status=False,
+    respect_retry_after_header=False,
+)
 
 
 class Session:
@@ -25,6 +37,7 @@ class Session:
         server = "registry-1.docker.io" if host == "docker.io" else host
         self.host, self.root = host, f"http{'s' * (not on_loopback)}://{server}/v2/{repository}/"
         self.http, self.authorization = requests.Session(), dict[str, str]()
+        self.http.mount(self.root, requests.adapters.HTTPAdapter(max_retries=REREADS))
 
     def _answer(self, challenge: str) -> str | None:
         try:

@@ -1,8 +1,10 @@
 import base64
 import json
 import os
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -123,6 +125,25 @@ def test_a_dropped_connection_loses_nothing(oci_server, tmp_path):
         with pytest.raises(EnvironmentFailure, match=host):
             pull(f"oci://{host}/acme/dropped", tmp_path / "out")
     assert not list(tmp_path.glob("*out*"))
+
+
+@pytest.mark.parametrize("faults", [2, 100])
+def test_a_read_that_meets_another_publishers_write_is_repeated(faults):
+    statuses = iter([500] * faults + [404])
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(next(statuses))
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"oci://127.0.0.1:{server.server_port}/acme/bot"
+        if faults == 2:
+            assert digests(address) == []
+        else:
+            with pytest.raises(EnvironmentFailure, match="answered 500"):
+                digests(address)
+        server.shutdown()
 
 
 def test_a_hub_repo_is_private_and_has_a_card(hub, tmp_path, monkeypatch):
