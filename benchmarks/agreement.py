@@ -64,6 +64,8 @@ def prepared(
     def finish() -> Turn:
         process.send_signal(signal.SIGCONT)
         process.communicate()
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
         return dict(json.loads(result.read_text()))
 
     return finish

@@ -8,9 +8,7 @@ The servers start together on one GPU, and take turns under load.
 import argparse
 import shlex
 import statistics
-import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -21,7 +19,7 @@ from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import summarize
-from pipeline.engine.metrics import read_counters
+from pipeline.engine.metrics import read_counters, watching
 from pipeline.engine.server import Server
 from pipeline.hardware import this_machine
 from pipeline.recipe import Slo, Workload
@@ -41,12 +39,9 @@ def _cpu_seconds(server: Server) -> tuple[float, float]:
 def probe(server: Server, requests: Sequence[Request], seconds: float) -> str:
     before, counters, busy = _cpu_seconds(server), read_counters(server.endpoint), list[int]()
     gpu = None if this_machine().device.is_cpu else pynvml.nvmlDeviceGetHandleByIndex(0)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(closed_loop, server.endpoint, requests, STREAMS, seconds)
-        while not running.done():
-            time.sleep(0.2)
-            busy.append(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu if gpu else 0)
-    result, name = running.result(), "iteration_tokens_total_count"
+    with watching(lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu if gpu else 0, busy, 0.2):
+        result = closed_loop(server.endpoint, requests, STREAMS, seconds)
+    name = "iteration_tokens_total_count"
     front, engine = (
         (b - a) / result.seconds for a, b in zip(before, _cpu_seconds(server), strict=True)
     )

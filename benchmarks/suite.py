@@ -23,6 +23,7 @@ from pipeline.hardware import GIB, free_bytes, this_machine
 from pipeline.manifest.serve import serve
 from pipeline.registry import release_of
 from pipeline.report import RunReport
+from pipeline.report.page import reasons
 from pipeline.report.table import legend, result_table
 
 RECIPE = Path(__file__).with_name("seven-b.yaml")
@@ -71,11 +72,11 @@ def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
     yield from (f"{found.rule}: {found.message}" for found in report.findings)
     if report.exit_code or not report.race or not report.race.winner:
         raise TuneshipError(report.why)
-    yield report.why
+    yield from reasons(report)
     won, plain = report.race.winner.measured, report.race.baseline
-    if won and plain and plain.merit and won.figures.tpot and plain.figures.tpot:
+    if won and plain and won.figures.tpot and plain.figures.tpot:
         decode = plain.figures.tpot.p50.value / won.figures.tpot.p50.value
-        yield f"{won.objective} against bf16: {won.merit / plain.merit:.2f}; decoding: {decode:.2f}"
+        yield f"Decoding against bf16: {decode:.2f}"
 
 
 def published(name: str, given: argparse.Namespace) -> str:

@@ -2,25 +2,16 @@
 
 import pytest
 
-from pipeline.bench.stats import Estimate
-from pipeline.manifest import Flag, load_manifest
 from pipeline.recipe import Quality, Workload
 from pipeline.report import CandidateReport, RunReport, write_report
 from pipeline.report.page import headline, reasons
 from pipeline.report.table import legend, result_table
-from pipeline.tune import Outcome, Race, Trial
+from pipeline.tune import Race
 from pipeline.tune.race import Heat
-from tests.releases import FORMAT_1
+from tests.outcomes import outcome
 
 CACHE = {"kv-cache-dtype": "fp8"}
 STEPS = CACHE | {"max-num-batched-tokens": 2048}
-
-
-def outcome(entry, speed, flags=(), meets_slo=True):
-    changes = {"objective": "throughput", "score": Estimate(value=speed), "meets_slo": meets_slo}
-    tuned = [Flag(name=name, value=value, reason="") for name, value in dict(flags).items()]
-    measured = load_manifest(FORMAT_1).profiles[0].measured.model_copy(update=changes)
-    return Outcome(trial=Trial(entry=entry, tuned=tuned), measured=measured)
 
 
 @pytest.fixture
@@ -29,8 +20,8 @@ def report(tmp_path):
         first = [
             plain,
             outcome("fp8", 5000),
-            outcome("fp8", 5100, CACHE),
-            outcome("fp8", 5500, STEPS),
+            outcome("fp8", 5100, tuned=CACHE),
+            outcome("fp8", 5500, tuned=STEPS),
         ]
         heats = [
             Heat(name="heat 1", outcomes=first, seconds=1),
@@ -53,7 +44,7 @@ def report(tmp_path):
 
 
 def test_tuned_trials_have_short_names_and_a_key(report, tmp_path):
-    write_report(run := report(outcome("bf16", 4000), outcome("fp8", 5600, STEPS)))
+    write_report(run := report(outcome("bf16", 4000), outcome("fp8", 5600, tuned=STEPS)))
     names = [row["candidate"] for row in result_table(run)]
     assert names == ["bf16", "fp8", "fp8 A", "fp8 B", "fp8 B, alone"]
     assert legend(run)[1] == f"fp8 B: {run.winner}"
@@ -62,7 +53,7 @@ def test_tuned_trials_have_short_names_and_a_key(report, tmp_path):
 
 
 def test_the_verdict_gives_the_gain_on_unquantized_weights(report):
-    winner = outcome("fp8", 5600, STEPS)
+    winner = outcome("fp8", 5600, tuned=STEPS)
     assert "5,600 tokens/s, 1.40 times" in reasons(report(outcome("bf16", 4000), winner))[1]
     assert "misses the SLO" in reasons(report(outcome("bf16", 0, meets_slo=False), winner))[1]
     assert reasons(report(plain := outcome("bf16", 6000), plain)) == ["It led."]

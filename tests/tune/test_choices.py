@@ -6,20 +6,20 @@ import pytest
 
 from benchmarks.shape import SEVEN_B
 from pipeline.bench.requests import Request
-from pipeline.bench.stats import latency, over_rounds
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engine.find import Engine
 from pipeline.engine.flag_table import refuse_invalid_flags
 from pipeline.hardware import GIB, Machine, device_named
-from pipeline.manifest import Flag, load_manifest
+from pipeline.manifest import load_manifest
 from pipeline.manifest.serve import needs_consent
 from pipeline.plan import Setup, plan_for
 from pipeline.recipe import load_recipe
-from pipeline.tune.course import Course, Entry, Outcome, Trial
+from pipeline.tune.course import Course, Entry, Trial
 from pipeline.tune.heat import groups
 from pipeline.tune.proposals import first_trials, next_trials
 from pipeline.tune.ranking import ranked, too_close, why_it_won, why_none_won
 from pipeline.tune.settings import flags_of
+from tests.outcomes import STEADY, outcome
 from tests.releases import FORMAT_1
 
 LAYOUTS = {
@@ -30,7 +30,6 @@ LAYOUTS = {
 DRIFT = {"bf16": 0, "fp8": 0.01, "awq": 0.05}
 FP8_KV = "fp8 kv-cache-dtype=fp8"
 SHORT_STEPS = "max-num-batched-tokens=2048 max-cudagraph-capture-size=2048"
-STEADY = [1, 1.004, 0.996]
 
 
 @pytest.fixture
@@ -52,17 +51,6 @@ def course(tmp_path):
         return Course(recipe, engine, machine, entries, requests, None, None, tmp_path)
 
     return make
-
-
-def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, ttft=0.01, **server):
-    own, rounds = load_manifest(FORMAT_1).profiles[0].measured, [speed * one for one in noise]
-    figures = own.figures.model_copy(
-        update={"server": own.figures.server.model_copy(update=server), "ttft": latency([ttft])}
-    )
-    changes = {"score": over_rounds(rounds), "rounds": rounds, "meets_slo": meets_slo}
-    measured = own.model_copy(update=changes | {"figures": figures, "curve": []})
-    flags = [Flag(name=name, value=value, reason="") for name, value in dict(tuned).items()]
-    return Outcome(trial=Trial(entry=entry, tuned=flags), measured=measured)
 
 
 @pytest.mark.parametrize(
