@@ -12,6 +12,7 @@ from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.rope import context_length
 from pipeline.engine.find import find_engine
 from pipeline.engine.server import Launch, Server
+from pipeline.engine.turn import sole_use
 from pipeline.hardware import this_machine
 from pipeline.manifest.serve import START_SECONDS
 from pipeline.plan.shape import shape_of
@@ -39,7 +40,7 @@ def started(
             flags = sharing_flags(model.weights_bytes, pool, device) | flags
         return Launch(folder, "model", flags)
 
-    with ExitStack() as stack:
+    with sole_use(), ExitStack() as stack:
         servers = [
             stack.enter_context(Server(engine, launch(*setup), server_log("benchmark")))
             for setup in setups

@@ -47,6 +47,11 @@ def working_bytes(shape: Shape, device: Device, sampling: bool = True) -> int:
     return int(max(forward, logits) + GIB // 4)
 
 
+def binding_cap(limit: int | None, device: Device) -> int | None:
+    """`limit`, where it holds vLLM to less than the device would."""
+    return limit if limit and limit < device.memory_bytes and not device.is_cpu else None
+
+
 def capped_share(
     shape: Shape | None, device: Device, limit: int, large_graphs: bool = False
 ) -> int:
@@ -69,8 +74,8 @@ def kv_bytes(shape: Shape, weights: int, host: Host, limit: int | None) -> int:
     """What the default flags leave for the KV cache on one rank."""
     device = host.device
     total, working = device.memory_bytes - CONTEXT_BYTES, working_bytes(shape, device)
-    if limit and limit < device.memory_bytes and not device.is_cpu:
-        share: float = capped_share(shape, device, limit)
+    if cap := binding_cap(limit, device):
+        share: float = capped_share(shape, device, cap)
     elif host.since(KERNELS_REORDERED):
         share = total - CONTEXT_BYTES - GRAPH_BYTES - max(GIB, 0.75 * working)
     else:

@@ -5,7 +5,7 @@ import math
 from pipeline.checkpoint.rope import context_length
 from pipeline.hardware import GIB
 from pipeline.manifest import Flag
-from pipeline.plan.memory import batch_defaults, capped_share, working_bytes
+from pipeline.plan.memory import batch_defaults, binding_cap, capped_share, working_bytes
 from pipeline.plan.shape import shape_of
 from pipeline.tune.course import Course, Entry, Trial
 from pipeline.tune.sharing import SERVER_BYTES, ample_pool
@@ -68,10 +68,10 @@ def _necessary(course: Course, trial: Trial) -> list[Flag]:
         )
     if device.is_cpu:
         add("enforce-eager", True, "Compiling takes many minutes on a CPU.")
-    elif course.max_bytes and course.max_bytes < device.memory_bytes:
+    if cap := binding_cap(course.max_bytes, device):
         add(
             "gpu-memory-utilization",
-            _capped_utilization(course, trial, course.max_bytes),
+            _capped_utilization(course, trial, cap),
             "The recipe's target.max_memory_gib, less what vLLM holds beyond its share.",
         )
     if recipe.target.count > 1:
