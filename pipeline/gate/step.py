@@ -5,6 +5,7 @@ from pathlib import Path
 from pipeline.bench.measure import Measurement
 from pipeline.bench.throttle import Throttle
 from pipeline.errors import BadInput
+from pipeline.gate.comparable import allowing_for_machines, counterpart
 from pipeline.gate.judge import (
     OBJECTIVES,
     Check,
@@ -16,47 +17,12 @@ from pipeline.gate.judge import (
 )
 from pipeline.gate.remeasure import meters_for, running, until_decided
 from pipeline.hardware import this_machine
-from pipeline.manifest import Manifest, Profile
+from pipeline.manifest import Profile
 from pipeline.recipe import Tuning
 from pipeline.registry import NotPublished, manifest_of, promote, release_of
 from pipeline.registry.operations import reference_in, refuse_bad_alias
 
 ROUNDS, PROBE_SECONDS, TOLERANCE = 8, 3.0, 0.05
-# Prompts from fresh training data never have quite the same lengths.
-LENGTH_TOLERANCE = 0.1
-
-
-def _difference(ours: Profile, theirs: Profile) -> str | None:
-    def conditions(profile: Profile) -> dict[str, object]:
-        machine, workload = profile.machine, profile.workload
-        return {
-            "hardware": f"{machine.count} x {machine.device.name}",
-            "objective": workload.goal,
-            "SLO": workload.slo.model_dump(),
-            "streams": profile.measured.figures.streams,
-            "rate": workload.rate,
-            "shared prefix": workload.prefix_tokens,
-        }
-
-    for (name, own), other in zip(
-        conditions(ours).items(), conditions(theirs).values(), strict=True
-    ):
-        if own != other:
-            return f"{name}: {own} against {other}"
-    for name in ("input_tokens", "output_tokens"):
-        mine, other = getattr(ours.lengths, name), getattr(theirs.lengths, name)
-        if abs(mine - other) > LENGTH_TOLERANCE * other:
-            return f"{name}: {mine} against {other}"
-    return None
-
-
-def _counterpart(ours: Profile, baseline: Manifest) -> Profile:
-    if same := next((one for one in baseline.profiles if not _difference(ours, one)), None):
-        return same
-    nearest = baseline.profile(gpu=ours.machine.device.name)
-    raise BadInput(
-        f"The baseline can't be compared, as it differs in {_difference(ours, nearest)}."
-    )
 
 
 def gate(
@@ -97,21 +63,20 @@ def gate(
     if profile or measure:
         chosen = [ours.profile(profile, this_machine().device.name)]
 
-    def judge(own: Profile, results: list[Measurement]) -> list[Check]:
+    def judge(own: Profile, other: Profile | None, results: list[Measurement]) -> list[Check]:
         new, drift = results[0], ours.weights[own.weights].drift
+        held = [within_limit(name, limit, new, drift, measure) for name, limit in limits.items()]
+        if not theirs or not other:
+            return held
         metrics = dict.fromkeys([OBJECTIVES[own.workload.goal], *compare])
-        return [
-            *(within_limit(name, limit, new, drift, measure) for name, limit in limits.items()),
-            *(
-                against_baseline(metric, new, old, tolerance, measure)
-                for old in results[1:]
-                for metric in metrics
-            ),
-        ]
+        compared = [against_baseline(one, new, results[1], tolerance, measure) for one in metrics]
+        if not measure:
+            compared = allowing_for_machines(compared, (ours, own), (theirs, other), tolerance)
+        return held + compared
 
     checks: list[Check] = []
     for own in chosen:
-        other = _counterpart(own, theirs) if theirs else None
+        other = counterpart(own, theirs) if theirs else None
         if measure:
             contenders = [(release_of(manifest), own)]
             contenders += [(release_of(baseline), other)] if baseline and other else []
@@ -119,11 +84,11 @@ def gate(
             known = contenders[-1][1].measured  # the baseline's, where there is one
             with running(contenders, engine, trust) as servers:
                 meters = meters_for(contenders, servers, tuning, throttle)
-                found, results = until_decided(servers, meters, partial(judge, own), known)
+                found, results = until_decided(servers, meters, partial(judge, own, other), known)
             notes.append(f"It took {len(results[-1].rounds)} rounds.")
             notes += [finding.message for finding in throttle.findings]
         else:
-            found = judge(own, [one.measured for one in (own, other) if one])
+            found = judge(own, other, [one.measured for one in (own, other) if one])
         checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in found]
     if not checks:
         notes.append("No limit was given either, so nothing decides.")

@@ -18,6 +18,7 @@ from pipeline.recipe import Name, Workload
 from pipeline.record import Record
 
 FORMAT_VERSION = 1
+PINNED = "Set in the recipe."  # a flag's reason, by which the gate knows it in stored manifests
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w .+-]*$", max_length=200)]
 FlagName = Annotated[str, StringConstraints(pattern=r"^[a-z][A-Za-z0-9_.-]*$")]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]

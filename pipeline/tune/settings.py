@@ -5,6 +5,7 @@ import math
 from pipeline.checkpoint.rope import context_length
 from pipeline.hardware import GIB
 from pipeline.manifest import Flag
+from pipeline.manifest.schema import PINNED
 from pipeline.plan.memory import batch_defaults, binding_cap, capped_share, working_bytes
 from pipeline.plan.shape import shape_of
 from pipeline.tune.course import Course, Entry, Trial
@@ -83,7 +84,7 @@ def _necessary(course: Course, trial: Trial) -> list[Flag]:
 
 def flags_of(course: Course, trial: Trial) -> list[Flag]:
     pinned = [
-        Flag(name=name, value=value, reason="Set in the recipe.")
+        Flag(name=name, value=value, reason=PINNED)
         for name, value in course.recipe.engine.flags.items()
     ]
     flags = [*_necessary(course, trial), *trial.tuned, *pinned]

@@ -9,7 +9,7 @@ from pipeline.errors import BadInput
 from pipeline.gate import gate
 from pipeline.gate.judge import against_baseline
 from pipeline.hardware import Machine, device_named
-from pipeline.manifest import load_manifest
+from pipeline.manifest import Flag, load_manifest
 from pipeline.registry import promote, publish, release_of
 from tests.releases import FORMAT_1, release_in
 
@@ -69,6 +69,50 @@ def test_other_hardware_is_not_compared(production, tmp_path):
     release = release_in(tmp_path / "new", machine=Machine(device=device_named("A10")))
     with pytest.raises(BadInput, match="hardware: 1 x A10 against 1 x CPU"):
         gate(release.path, baseline=production)
+
+
+def on_machine(folder, seed, speed, machine, **profile):
+    own, control = (measured([factor * one for one in STEADY]) for factor in (speed, machine))
+    return release_in(folder, seed, measured=own, baseline=control, **profile).path
+
+
+@pytest.mark.parametrize(
+    ("speed", "machine", "outcome", "blamed"),
+    [
+        (0.75, 0.75, "inconclusive", "slower"),
+        (1.0, 1.3, "inconclusive", "faster"),
+        (1.0, 0.75, "pass", None),
+        (0.75, 1.3, "fail", None),
+        (0.88, 0.97, "fail", None),
+    ],
+)
+def test_a_verdict_that_the_machine_could_explain_is_withdrawn(
+    speed, machine, outcome, blamed, tmp_path
+):
+    old, new = (
+        on_machine(tmp_path / "old", 1, 1, 1),
+        on_machine(tmp_path / "new", 2, speed, machine),
+    )
+    limit, compared = gate(new, baseline=old, limits={"throughput": 900}).checks
+    assert compared.outcome == outcome
+    assert (f"{blamed or ''} machine" in compared.detail) is bool(blamed)
+    assert limit.outcome == ("pass" if speed == 1 else "fail")
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        ({"vllm": "0.35.0"}, "fail"),
+        ({"env": {"OMP_NUM_THREADS": "1"}}, "fail"),
+        ({"flags": [Flag(name="max-num-seqs", value=1, reason="Set in the recipe.")]}, "fail"),
+        ({"flags": [Flag(name="gpu-memory-utilization", value=0.1, reason="A cap.")]}, "fail"),
+        ({"flags": [Flag(name="max-num-seqs", value=512, reason="Tuned.")]}, "inconclusive"),
+    ],
+)
+def test_a_release_that_slows_bf16_too_cannot_blame_the_machine(change, outcome, tmp_path):
+    old = on_machine(tmp_path / "old", 1, 1, 1, flags=[])
+    new = on_machine(tmp_path / "new", 2, 0.75, 0.75, **{"flags": []} | change)
+    assert gate(new, baseline=old).outcome == outcome
 
 
 def test_recorded_evidence_imports_no_torch(production):
