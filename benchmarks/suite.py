@@ -104,7 +104,9 @@ def agreement(given: argparse.Namespace) -> Iterator[str]:
 
 
 def gate(given: argparse.Namespace) -> Iterator[str]:
-    return printed(given, "benchmarks.gate", given.folder / "base", "--probe-s=0.25")
+    """Prefill takes longer with each layer on any host. Decoding hides behind a slow CPU."""
+    load = ("--input-tokens=8000", "--output-tokens=2", "--probe-s=0.1")
+    return printed(given, "benchmarks.gate", given.folder / "base", *load)
 
 
 PARTS: dict[str, Part] = {name: partial(flow, name) for name in FLOWS} | {
