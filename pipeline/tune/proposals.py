@@ -181,7 +181,8 @@ def _by_measurement(course: Course, leader: Outcome) -> Iterator[list[Flag]]:
         yield _flag(
             "speculative-config",
             NGRAM,
-            "With few streams the GPU has room to verify guesses from the prompt.",
+            "With few streams the GPU has room to verify guesses from the prompt. "
+            "Requests can't use min_p or logit_bias with it.",
         )
     unshared = sides and max(side.prefix_hit_share for side in sides) < 0.01
     if unshared and recipe.workload.goal == "throughput" and lengths.input_tokens >= 2048:
