@@ -78,9 +78,9 @@ def test_an_event_races_on_two_pools_and_a_repeat_does_nothing(shipped, project,
     assert (
         sorted(r["work_pool_name"] for r in post(prefect, "/flow_runs/filter", on_pools)) == pools
     )
-    assert "race" in {
-        run["name"].split("-")[0] for run in post(prefect, "/task_runs/filter", on_pools)
-    }
+    # The server records task runs from a queue, seconds after their flow has ended.
+    races = on_pools | {"task_runs": {"name": {"like_": "race-"}}}
+    until(lambda: post(prefect, "/task_runs/count", races) == len(pools), 120)
     assert any("winner" in one["data"] for one in post(prefect, "/artifacts/filter", {}))
 
 
