@@ -1,0 +1,135 @@
+"""The `bench` command."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from pipeline.cli.frame import Engine, Profile, Reply, Trust, given, words
+
+if TYPE_CHECKING:
+    from pipeline.tune.single import Benchmark
+
+
+Rounds = Annotated[int, Option(min=2, help="Repeats of the probe. Intervals are over these.")]
+ProbeSeconds = Annotated[float, Option(min=0.01, help="How long each probe sends requests.")]
+
+
+def _show_benchmark(result: "Benchmark") -> None:
+    from pipeline.cli import tables
+    from pipeline.report.table import number
+
+    measured, figures = result.measured, result.measured.figures
+    load = f"{figures.rate:.3g} requests/s" if figures.rate else f"{figures.streams} streams"
+    tables.say(
+        f"{measured.objective}: {measured}" + ", outside the SLO" * (not measured.meets_slo), "bold"
+    )
+    tables.say(
+        f"{figures.requests} requests at {load}, {result.lengths.input_tokens} tokens in and "
+        f"{result.lengths.output_tokens} out: {number(figures.tokens_per_s.value)} tokens/s\n"
+    )
+    rows = []
+    for name, seen in (
+        ("TTFT", figures.ttft),
+        ("TPOT", figures.tpot),
+        ("ITL", figures.itl),
+        ("end to end", figures.end_to_end),
+    ):
+        if seen:
+            row = {"ms": name, "mean": number(seen.mean)}
+            for rank, one in (("p50", seen.p50), ("p95", seen.p95), ("p99", seen.p99)):
+                ends = " to ".join(
+                    "?" if end is None else number(end) for end in (one.low, one.high)
+                )
+                row[f"{rank} (95% interval)"] = f"{number(one.value)} ({ends})"
+            rows.append(row)
+    tables.table(rows)
+    tables.say(
+        "\nThe first request, left out above, had a TTFT of "
+        f"{number(measured.first_request_ms or 0)} ms."
+    )
+    if side := figures.server:
+        tables.say(
+            f"In the server: queue {number(side.queue_ms)}, prefill {number(side.prefill_ms)} and "
+            f"decode {number(side.decode_ms)} ms; "
+            f"{side.preemptions} preemptions"
+            + (f"; KV cache {side.kv_use:.0%} full." if side.kv_use is not None else ".")
+        )
+    tables.findings(result.findings)
+
+
+def bench(
+    target: Annotated[str, Argument(help="A model, a manifest, a reference, or a server's URL.")],
+    preset: Annotated[str | None, Option(help="chat, long-documents or batch.")] = None,
+    objective: Annotated[str | None, Option(help="throughput, latency or goodput.")] = None,
+    concurrency: Annotated[
+        int | None, Option(help="Streams. Default: 64 on a GPU, 4 on a CPU.")
+    ] = None,
+    rate: Annotated[
+        float | None, Option(help="Poisson arrivals a second, in place of streams.")
+    ] = None,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+    prefix_tokens: Annotated[
+        int | None, Option(help="How many input tokens all prompts share.")
+    ] = None,
+    ttft_ms: Annotated[float | None, Option(help="The SLO's limit on the first token.")] = None,
+    tpot_ms: Annotated[float | None, Option(help="The SLO's limit on later tokens.")] = None,
+    data: Annotated[str | None, Option(help="Take the prompts from this file.")] = None,
+    trace: Annotated[str | None, Option(help="Take the lengths from this file.")] = None,
+    rounds: Rounds = 3,
+    probe_s: ProbeSeconds = 3,
+    model: Annotated[str | None, Option(help="For a URL: which of its models.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="For a URL with --data: the model's hub id or folder.")
+    ] = None,
+    profile: Profile = None,
+    engine: Engine = None,
+    trust: Trust = False,
+) -> Reply:
+    """Measure latency, throughput or goodput under a workload."""
+    from pipeline.recipe import Tuning, Workload, validated
+    from pipeline.registry.operations import names_a_release, release_of
+    from pipeline.tune.single import bench_model, bench_release, bench_url
+
+    settings = given(
+        preset=preset,
+        objective=objective or ("latency" if rate else None),
+        concurrency=concurrency,
+        rate=rate,
+        trace=trace,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        prefix_tokens=prefix_tokens,
+        slo=given(ttft_ms=ttft_ms, tpot_ms=tpot_ms) or None,
+    )
+    workload, tuning = (
+        validated(Workload, settings, "The options"),
+        Tuning(rounds=rounds, probe_s=probe_s),
+    )
+    if target.startswith(("http://", "https://")):
+        result = bench_url(
+            target,
+            workload,
+            tuning,
+            data=data,
+            tokenizer=tokenizer,
+            model=model,
+            api_key=os.environ.get("VLLM_API_KEY"),
+        )
+    elif names_a_release(target):
+        result = bench_release(
+            release_of(target),
+            workload if settings else None,
+            tuning,
+            data=data,
+            profile=profile,
+            engine=words(engine),
+            trust=trust,
+        )
+    else:
+        result = bench_model(target, workload, tuning, data=data, engine=words(engine))
+    return Reply(result, lambda: _show_benchmark(result), int(not result.measured.meets_slo))
+
+
+COMMANDS = [bench]

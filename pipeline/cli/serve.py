@@ -1,0 +1,46 @@
+"""The `serve` command."""
+
+from contextlib import ExitStack
+from typing import Annotated
+
+from typer import Option
+
+from pipeline.cli.frame import Engine, Profile, Reply, Trust, words
+from pipeline.cli.registries import Release
+
+
+def serve(
+    manifest: Release,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    profile: Profile = None,
+    engine: Engine = None,
+    trust: Trust = False,
+) -> Reply:
+    """Launch exactly what was measured, verified and warmed up."""
+    from pipeline.cli.tables import say
+    from pipeline.manifest.serve import serve
+    from pipeline.registry import release_of
+    from pipeline.tune.single import server_log
+
+    release, log, stack = release_of(manifest), server_log("serve"), ExitStack()
+    server = stack.enter_context(
+        serve(
+            release, log, profile=profile, host=host, port=port, engine=words(engine), trust=trust
+        )
+    )
+    url, name = f"{server.endpoint.url}/v1", release.manifest.name
+
+    def stay() -> None:
+        with stack:
+            server.process.guard.wait()
+            raise server.death("stopped")
+
+    return Reply(
+        {"url": url, "model": name, "log": str(log)},
+        lambda: say(f"Serving {name} at {url}. vLLM logs to {log}. Ctrl-C stops it."),
+        then=stay,
+    )
+
+
+COMMANDS = [serve]
