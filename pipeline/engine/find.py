@@ -6,11 +6,11 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from packaging.version import Version
 
@@ -146,7 +146,12 @@ def would_install(command: Sequence[str] | None, machine: Machine) -> bool:
     return not _given(command) and not install.finished_mark(machine.device.is_cpu).exists()
 
 
-def find_engine(command: Sequence[str] | None, machine: Machine) -> Engine:
+def find_engine(
+    command: Sequence[str] | None,
+    machine: Machine,
+    env: Mapping[str, str] | None = None,
+    flags: Mapping[str, Any] | None = None,
+) -> Engine:
     """The named command, else the one on PATH, else a pinned one."""
     if given := _given(command):
         engine = ahead.result() if (ahead := _answers.get(given)) else _ask(*given)
