@@ -1,0 +1,136 @@
+"""Which of the engine's settings a manifest publishes, and how a server gets the others.
+
+A name can't tell a secret, so a variable's value is published only if it is a known tuning
+setting. Any other is written as `${NAME}`, and comes from the environment of whoever serves it.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline import redaction
+from pipeline.errors import BadInput
+
+SWITCH = r"(?i:0|1|true|false)"
+NUMBER = r"-?\d{1,12}(\.\d{1,6})?"
+CORES = r"auto|all|nobind|\d{1,4}([,|-]\d{1,4})*"
+KERNELS = r"([A-Z][A-Za-z0-9]*Kernel(, ?)?)*"
+_ALLOCATOR_OPTION = r"[a-z_]+:(True|False|native|cudaMallocAsync|[\d.]{1,8})"
+
+# Patterns for a variable's name, and for the values of it that are published.
+TUNING_VARIABLES = {
+    r"(VLLM|NCCL|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|CUDA|TRITON|OMP|MKL|KMP)_\w+": SWITCH,
+    r"TOKENIZERS_PARALLELISM|HF_HUB_OFFLINE|TRANSFORMERS_OFFLINE|DO_NOT_TRACK": SWITCH,
+    r"PYTHONUNBUFFERED|SAFETENSORS_FAST_GPU": SWITCH,
+    r"(VLLM|NCCL)_\w+_(SIZE|SPACE|MB|BYTES|TIMEOUT|SECONDS|MS|S|INTERVAL|THRESHOLD|LEN)": NUMBER,
+    r"(OMP|MKL|OPENBLAS|RAYON)_NUM_THREADS|TORCHINDUCTOR_COMPILE_THREADS|KMP_BLOCKTIME": NUMBER,
+    r"NCCL_(M(IN|AX)_NCHANNELS|BUFFSIZE|NTHREADS)|CUDA_DEVICE_MAX_CONNECTIONS": NUMBER,
+    r"VLLM_CPU_NUM_OF_RESERVED_CPU": NUMBER,
+    r"VLLM_CPU_OMP_THREADS_BIND|CUDA_VISIBLE_DEVICES": CORES,
+    r"VLLM_DISABLED_KERNELS": KERNELS,
+    r"VLLM_ATTENTION_BACKEND": r"(FLASH|TRITON|TORCH|XFORMERS|FLEX|CUTLASS|ROCM)[A-Z_]{0,24}",
+    r"VLLM_FLASHINFER_MOE_BACKEND": r"throughput|latency|masked_gemm",
+    r"VLLM_DEEP_GEMM_WARMUP": r"skip|full|relax",
+    r"VLLM_WORKER_MULTIPROC_METHOD": r"fork|spawn",
+    r"VLLM_LOGGING_LEVEL|NCCL_DEBUG": r"(?i:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|VERSION)",
+    r"NCCL_(P2P|NET_GDR)_LEVEL": r"LOC|NVL|PIX|PXB|PHB|SYS|\d",
+    r"NCCL_(ALGO|PROTO)": r"(?i:\^?((Ring|Tree|NVLS|NVLSTree|PAT|LL|LL128|Simple),?)+)",
+    r"CUDA_DEVICE_ORDER": r"PCI_BUS_ID|FASTEST_FIRST",
+    r"CUDA_MODULE_LOADING": r"LAZY|EAGER",
+    r"OMP_(WAIT_POLICY|PROC_BIND|PLACES)": r"(?i:active|passive|close|spread|cores|threads)",
+    r"TORCH_CUDA_ARCH_LIST": r"(\d{1,2}\.\d[af]?(\+PTX)?[ ;]?)+",
+    r"PYTORCH_(CUDA_)?ALLOC_CONF": rf"{_ALLOCATOR_OPTION}(,{_ALLOCATOR_OPTION})*",
+}
+
+
+def placeholder(name: str) -> str:
+    return f"${{{name}}}"
+
+
+def is_withheld(name: str, value: str) -> bool:
+    """Whether a manifest's value stands for the one in the serving environment."""
+    return value == placeholder(name)
+
+
+def is_listed(name: str, value: str, patterns: Mapping[str, str]) -> bool:
+    return any(
+        re.fullmatch(names, name) and re.fullmatch(values, value, re.ASCII)
+        for names, values in patterns.items()
+    )
+
+
+def for_manifest(env: Mapping[str, str]) -> dict[str, str]:
+    """Known tuning settings with their values, and every other variable as `${NAME}`."""
+    return {
+        name: value
+        if is_listed(name, value, TUNING_VARIABLES) and not redaction.is_secret_name(name)
+        else placeholder(name)
+        for name, value in env.items()
+    }
+
+
+def _from_environment(names: list[str]) -> dict[str, str]:
+    if missing := [name for name in names if name not in os.environ]:
+        raise BadInput(
+            f"The engine needs {', '.join(missing)}, whose value is not published because it may "
+            f"be a secret. Set it in the environment, as in `export {missing[0]}=...`."
+        )
+    for name in names:
+        redaction.remember(name, os.environ[name])
+    return {name: os.environ[name] for name in names}
+
+
+def for_serving(env: Mapping[str, str]) -> dict[str, str]:
+    """The reverse of `for_manifest`: each `${NAME}` gets its value from this environment."""
+    withheld = [name for name, value in env.items() if is_withheld(name, value)]
+    return {**env, **_from_environment(withheld)}
+
+
+def flag_variable(flag: str) -> str:
+    """The variable that gives a withheld flag its value. A manifest can name no other."""
+    return "TUNESHIP_FLAG_" + re.sub(r"[^A-Z0-9]", "_", flag.upper())
+
+
+def is_withheld_flag(name: str, value: object) -> bool:
+    return value == placeholder(flag_variable(name))
+
+
+def secrets_in_flag(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each string at any depth of a flag's value that may hold a secret, with its key."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            pass  # a chat template starts like that, and is looked at as text
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from secrets_in_flag(f"{name}.{key}", inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from secrets_in_flag(name, inner)
+    elif value is not None and not isinstance(value, bool):
+        text = str(value)
+        if (
+            redaction.is_secret_name(name)
+            or re.search(r"(?<!allowed)[.-](headers?|env|env[-_]vars)(\.|$)|\.key$", name, re.I)
+            or any(redaction.private_parts_of_urls(text))
+            or redaction.redact_shapes(text) != text
+        ):
+            yield name, text
+
+
+def flags_for_manifest(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags, with a placeholder for each value that may hold a secret."""
+    return {
+        name: placeholder(flag_variable(name)) if any(secrets_in_flag(name, value)) else value
+        for name, value in flags.items()
+    }
+
+
+def flags_for_serving(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `flags_for_manifest`."""
+    withheld = [name for name, value in flags.items() if is_withheld_flag(name, value)]
+    values = _from_environment([flag_variable(name) for name in withheld])
+    return {**flags, **{name: values[flag_variable(name)] for name in withheld}}
