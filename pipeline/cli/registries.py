@@ -15,32 +15,41 @@ Reference = Annotated[
 Release = Annotated[
     str, Argument(help="A manifest's path, or a reference such as support-bot@production.")
 ]
+Sign = Annotated[
+    Path | None, Option("--sign", metavar="KEY", help="Sign the release with this private key.")
+]
+Verify = Annotated[
+    Path | None,
+    Option("--verify", metavar="KEY", help="Require a signature that this public key verifies."),
+]
 
 
-def publish(manifest: Release, target: Annotated[str, Argument(help=KINDS)] = DEFAULT) -> Reply:
+def publish(
+    manifest: Release, target: Annotated[str, Argument(help=KINDS)] = DEFAULT, sign: Sign = None
+) -> Reply:
     """Add a release to a registry."""
     from pipeline import progress, registry
     from pipeline.cli.tables import say
 
     with progress.stage("publish"):
-        done = registry.publish(manifest, target)
-    return Reply(
-        done, lambda: say(f"Published: {done.reference}" + " (unchanged)" * (not done.new))
-    )
+        done = registry.publish(manifest, target, sign=sign)
+    return Reply(done, lambda: say(f"Published: {done.summary}"))
 
 
 def pull(
-    reference: Reference, out: Annotated[Path, Option(help="The new folder to write.")]
+    reference: Reference,
+    out: Annotated[Path, Option(help="A new or empty folder to write.")],
+    verify: Verify = None,
 ) -> Reply:
     """Fetch a release, and verify its digests."""
     from pipeline import progress, registry
     from pipeline.cli.tables import say
 
     with progress.stage("pull"):
-        release = registry.pull(reference, out)
+        release = registry.pull(reference, out, verify=verify)
     return Reply(
-        {"manifest": str(release.path), "digest": release.digest},
-        lambda: say(f"Pulled: {release.path}"),
+        {"manifest": str(release.path), "digest": release.digest, "verified": bool(verify)},
+        lambda: say(f"Pulled: {release.path}" + (" (signature verified)" if verify else "")),
     )
 
 
@@ -73,6 +82,9 @@ def list_(target: Annotated[str, Argument(help=KINDS)] = DEFAULT) -> Reply:
         }
         for one in found
     ]
+    if any(one["problem"] for one in found):
+        for row, one in zip(rows, found, strict=True):
+            row["problem"] = one["problem"] or ""
     return Reply(
         {"versions": found},
         lambda: tables.table(rows) if rows else tables.say(f"Nothing is published at {target}."),

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from pipeline.cli.frame import Engine, Profile, Reply, Trust, words
-from pipeline.cli.registries import Release
+from pipeline.cli.registries import Release, Verify
 
 
 def serve(
@@ -16,6 +16,7 @@ def serve(
     profile: Profile = None,
     engine: Engine = None,
     trust: Trust = False,
+    verify: Verify = None,
 ) -> Reply:
     """Launch exactly what was measured, verified and warmed up."""
     from pipeline.cli.tables import say
@@ -23,7 +24,8 @@ def serve(
     from pipeline.registry import release_of
     from pipeline.tune.single import server_log
 
-    release, log, stack = release_of(manifest), server_log("serve"), ExitStack()
+    release = release_of(manifest, verify=verify)
+    log, stack = server_log("serve"), ExitStack()
     server = stack.enter_context(
         serve(
             release, log, profile=profile, host=host, port=port, engine=words(engine), trust=trust

@@ -11,6 +11,7 @@ from pipeline.manifest.schema import FORMAT_VERSION, Manifest
 from pipeline.recipe import validated
 
 MANIFEST = "manifest.json"
+SIGNATURE = "model.sig"  # the name that model-signing gives it
 MAX_BYTES = 16 * 2**20
 
 
@@ -45,8 +46,18 @@ class Release:
         return self.path.parent
 
     @property
+    def signature_path(self) -> Path:
+        return self.folder / SIGNATURE
+
+    @property
     def digest(self) -> str:
         return manifest_digest(self.path)
+
+    def unlisted_files(self) -> list[str]:
+        """Files in the folders of weights that the manifest doesn't list."""
+        found = (path for name in self.manifest.weights for path in files_in(self.folder / name))
+        paths = {path.relative_to(self.folder).as_posix() for path in found}
+        return sorted(paths - set(self.manifest.files))
 
     def verify(self, only: str | None = None, called: str | None = None) -> None:
         """An added file counts too: it can change what vLLM loads."""

@@ -2,13 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.files import FileDigest
 from pipeline.manifest import Release
 from pipeline.record import Record
+
+MANIFEST_CHANGED = "its manifest is not the one that was published"
 
 
 class NotPublished(BadInput):
@@ -17,8 +20,9 @@ class NotPublished(BadInput):
 
 class Version(Record):
     label: str
-    digest: str  # of its manifest
+    digest: str  # of its manifest; may be empty if there is a problem
     aliases: list[str] = []
+    problem: str | None = None  # why it can't be read, as a clause such as "its folder is gone"
 
 
 class Registry(ABC):
@@ -28,12 +32,12 @@ class Registry(ABC):
     failures: tuple[type[Exception], ...] = (OSError,)
 
     @abstractmethod
-    def check(self) -> None:
-        """Raise unless a release could be added now."""
+    def check(self, largest_file: int = 0) -> None:
+        """Raise unless a release whose largest file has that many bytes could be added now."""
 
     @abstractmethod
     def versions(self) -> list[Version]:
-        """Oldest first."""
+        """Oldest first. An unreadable version, or a deleted one with an alias, has a problem."""
 
     @abstractmethod
     def add(self, release: Release) -> str:
@@ -45,6 +49,25 @@ class Registry(ABC):
 
     @abstractmethod
     def point(self, alias: str, label: str) -> None: ...
+
+    def store_signature(self, label: str, signature: bytes) -> None:
+        """Add or replace a version's signature, and change nothing else."""
+        raise EnvironmentFailure(f"{self.address} can't store signatures.")
+
+    def signature(self, label: str) -> bytes | None:
+        """None if the version is not signed."""
+        return None
+
+    def damaged_files(self, label: str, files: Mapping[str, FileDigest]) -> list[str]:
+        """Those of the paths that are missing in the registry, or differ from their digest."""
+        return []
+
+    def restore(self, label: str, release: Release, paths: Sequence[str]) -> None:
+        """Upload those files of a version again."""
+        raise EnvironmentFailure(f"{self.address} can't restore files.")
+
+    def reference(self, label: str) -> str:
+        return f"{self.address}@{label}"
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -1,95 +1,78 @@
 """Publish, pull, list and promote, alike on every kind."""
 
 import re
-import tempfile
 from pathlib import Path
 
-from filelock import FileLock
-
-from pipeline import progress
-from pipeline.engine.install import cache_folder
 from pipeline.errors import BadInput, Rejected
-from pipeline.files import new_folder
 from pipeline.findings import some
 from pipeline.manifest import MANIFEST, Manifest, Release, open_release
-from pipeline.record import Record
 from pipeline.registry.address import for_reference, for_target, remote_parts
-from pipeline.registry.kind import NotPublished, Registry, Version
-from pipeline.registry.local import Local
+from pipeline.registry.download import cached, download, signed_manifest, stored_manifest
+from pipeline.registry.kind import MANIFEST_CHANGED, NotPublished, Registry, Version
+from pipeline.registry.local import LABEL, Local
+from pipeline.registry.signing import Signer, Verifier
+from pipeline.registry.upload import Published, add_release
+
+__all__ = ["Published", "add_release"]
 
 ALIAS = re.compile(r"(?!v\d+$|sha-|latest$|main$)[a-z][a-z0-9_-]{0,63}")
 
 
-class Published(Record):
-    reference: str
-    new: bool
-    manifest: str | None = None  # its path, in a local registry
-
-
-def check_access(target: str, name: str) -> None:
+def check_access(target: str, name: str, largest_file: int = 0) -> None:
+    """Raise unless `target` could take a release whose largest file has that many bytes."""
     registry = for_target(target, name)
     with registry.explained():
-        registry.check()
+        registry.check(largest_file) if largest_file else registry.check()
 
 
-def add_release(release: Release, registry: Registry) -> Published:
-    with registry.explained():
-        same = next((one for one in registry.versions() if one.digest == release.digest), None)
-        label = same.label if same else registry.add(release)
-    path = (registry.folder / label / MANIFEST).absolute() if isinstance(registry, Local) else None
-    return Published(
-        reference=f"{registry.address}@{label}", new=not same, manifest=str(path) if path else None
-    )
+def publish(
+    manifest: str | Path, target: str | Path, *, sign: str | Path | None = None
+) -> Published:
+    """Add a release to a registry, signed with the private key `sign` if one is given.
 
-
-def publish(manifest: str | Path, target: str | Path) -> Published:
-    """Publishing the same release again changes nothing."""
+    Publishing the same release again adds no version. It restores that version's damaged files.
+    """
+    signer = None if sign is None else Signer(sign)
     release = release_of(manifest)
-    registry = for_target(str(target), release.manifest.name)
-    release.verify()
-    return add_release(release, registry)
+    return add_release(release, for_target(str(target), release.manifest.name), signer)
+
+
+def _verifier(key: str | Path | None) -> Verifier | None:
+    # An empty key, as from an unset shell variable, must fail instead of skipping the check.
+    return None if key is None else Verifier(key)
 
 
 def _select(registry: Registry, selector: str) -> Version:
+    """The version that a label, an alias or `latest` names. It must be readable."""
     with registry.explained():
         known = registry.versions()
     if not known:
         raise NotPublished(f"Nothing is published at {registry.address}.")
-    if selector == "latest":
-        return known[-1]
-    for version in known:
-        if selector in (version.label, *version.aliases):
-            return version
-    names = [name for one in reversed(known) for name in (*one.aliases, one.label)]
-    raise NotPublished(f"{registry.address} has no {selector}. It has {some(names, 8)}.")
-
-
-def _fetch_manifest(registry: Registry, version: Version, folder: Path) -> Release:
-    with registry.explained():
-        registry.download(version.label, MANIFEST, folder / MANIFEST)
-    if (release := open_release(folder)).digest != version.digest:
-        raise Rejected(
-            f"The manifest of {registry.address}@{version.label} is not the one that was published."
+    named = [one for one in known if selector in (one.label, *one.aliases)]
+    if not named and selector != "latest":
+        names = [name for one in reversed(known) for name in (*one.aliases, one.label)]
+        raise NotPublished(f"{registry.address} has no {selector}. It has {some(names, 8)}.")
+    version = known[-1] if selector == "latest" else named[0]
+    if version.problem:
+        which = "" if selector == version.label else f" is {version.label}, which"
+        error = Rejected if version.problem == MANIFEST_CHANGED else BadInput
+        raise error(
+            f"{registry.reference(selector)}{which} can't be used: {version.problem.rstrip('.')}. "
+            "Publish it again, or use another version."
         )
-    return release
+    return version
 
 
-def _pull(registry: Registry, version: Version, out: Path) -> Release:
-    with new_folder(out) as draft:
-        release = _fetch_manifest(registry, version, draft)
-        # The manifest's schema admits only plain names, so no path leaves the folder.
-        for path in progress.track(release.manifest.files, "files"):
-            (draft / path).parent.mkdir(exist_ok=True)
-            with registry.explained():
-                registry.download(version.label, path, draft / path)
-        release.verify(called=f"{registry.address}@{version.label}")
-    return open_release(out)
+def pull(reference: str, out: str | Path, *, verify: str | Path | None = None) -> Release:
+    """Download a release into `out`, a new or empty folder, if every digest matches.
 
-
-def pull(reference: str, out: str | Path) -> Release:
-    """Into the new folder `out`, which appears only if every digest matches."""
+    With the public key `verify`, its signature is checked before any weights are downloaded.
+    """
+    verifier = _verifier(verify)
     registry, selector = for_reference(reference)
-    return _pull(registry, _select(registry, selector), Path(out))
+    version = _select(registry, selector)
+    with signed_manifest(registry, version, verifier) as stored:
+        return download(registry, version, stored, Path(out))
 
 
 def _is_on_disk(given: str | Path) -> bool:
@@ -101,37 +84,52 @@ def _is_on_disk(given: str | Path) -> bool:
     )
 
 
-def release_of(given: str | Path) -> Release:
-    """A manifest's path, or a reference. A remote release is pulled into the cache once."""
+def release_of(given: str | Path, *, verify: str | Path | None = None) -> Release:
+    """The release at a manifest's path or a reference. A remote one is pulled into the cache.
+
+    With the public key `verify`, its signature and all its files are checked.
+    """
+    verifier = _verifier(verify)
     if _is_on_disk(given):
-        return open_release(given)
+        release = open_release(given)
+    else:
+        registry, selector = for_reference(str(given))
+        version = _select(registry, selector)
+        if not isinstance(registry, Local):
+            with signed_manifest(registry, version, verifier) as stored:
+                return cached(registry, version, stored)
+        release = open_release(registry.folder / version.label)
+    if verifier:
+        verifier.verify(release, str(given))
+        release.verify()
+    return release
+
+
+def manifest_of(given: str | Path, *, verify: str | Path | None = None) -> Manifest:
+    """As `release_of`, but no weights are downloaded or read."""
+    verifier = _verifier(verify)
+    if _is_on_disk(given):
+        release = open_release(given)
+        if verifier:
+            verifier.verify(release, str(given))
+        return release.manifest
     registry, selector = for_reference(str(given))
     version = _select(registry, selector)
-    if isinstance(registry, Local):
-        return open_release(registry.folder / version.label)
-    home = cache_folder() / "pulled" / re.sub(r"\W", "-", version.digest)
-    home.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(home.with_suffix(".lock")), progress.stage("pull"):
-        return open_release(home) if home.exists() else _pull(registry, version, home)
-
-
-def manifest_of(given: str | Path) -> Manifest:
-    """As `release_of`, without the weights."""
-    if _is_on_disk(given):
-        return open_release(given).manifest
-    registry, selector = for_reference(str(given))
-    with tempfile.TemporaryDirectory() as scratch:
-        return _fetch_manifest(registry, _select(registry, selector), Path(scratch)).manifest
+    with (
+        signed_manifest(registry, version, verifier)
+        if verifier
+        else stored_manifest(registry, version)
+    ) as stored:
+        return stored.manifest
 
 
 def versions(target: str | Path) -> dict[str, list[Version]]:
     """By address: of one model, or of every model in a local registry."""
     folder = Path(target).expanduser()
-    models = (
-        []
-        if remote_parts(str(target))
-        else {path.parents[1] for path in folder.glob(f"*/v*/{MANIFEST}")}
-    )
+    models = set()
+    if not remote_parts(str(target)):
+        models = {path.parent for path in folder.glob("*/v*") if LABEL.fullmatch(path.name)}
+        models |= {path.parent for path in folder.glob("*/aliases.json")}
     listed = {}
     local: list[Registry] = [*map(Local, sorted(models))]
     for registry in local or [for_reference(str(target))[0]]:
@@ -148,15 +146,30 @@ def refuse_bad_alias(alias: str) -> None:
         )
 
 
+def _refuse_damaged(registry: Registry, version: Version) -> None:
+    called = registry.reference(version.label)
+    if isinstance(registry, Local):  # it is served in place, so an added file counts too
+        open_release(registry.folder / version.label).verify(called=called)
+        return
+    with stored_manifest(registry, version) as stored, registry.explained():
+        damaged = registry.damaged_files(version.label, stored.manifest.files)
+    if damaged:
+        raise Rejected(
+            f"{called} has missing or damaged files: {some(damaged)}. Publish the release again "
+            "to restore them."
+        )
+
+
 def promote(reference: str, alias: str) -> str:
     """Point `alias` at a version; at an earlier one, that is a rollback. Returns the version."""
     refuse_bad_alias(alias)
     registry, selector = for_reference(reference)
     version = _select(registry, selector)
+    _refuse_damaged(registry, version)
     if alias not in version.aliases:
         with registry.explained():
             registry.point(alias, version.label)
-    return f"{registry.address}@{version.label}"
+    return registry.reference(version.label)
 
 
 def reference_in(given: str | Path, neighbour: str | Path | None) -> str:

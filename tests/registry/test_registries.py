@@ -86,6 +86,7 @@ def test_a_manifest_cannot_write_outside_the_folder(tmp_path):
     text = stored.read_text().replace('"config.json"', '"../../escaped"')
     stored.unlink()
     stored.write_text(text)
+    (tmp_path / "registry/colours/versions.json").unlink()
     with pytest.raises(BadInput, match="should match pattern"):
         pull(str(tmp_path / "registry/colours"), tmp_path / "out")
     assert not list(tmp_path.rglob("escaped"))
