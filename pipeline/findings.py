@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pipeline.errors import BadInput
 from pipeline.record import Record
+from pipeline.redaction import redact
 
 Severity = Literal["error", "warning", "info"]
 
@@ -30,7 +31,7 @@ class Rule:
 
     def found(self, message: str, **values: Any) -> Finding:
         return Finding(
-            rule=self.name, severity=self.severity, message=message, fix=self.fix, values=values
+            rule=self.name, severity=self.severity, message=redact(message), fix=self.fix, values=values
         )
 
 

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from pipeline.redaction import redact
+
 
 def plain(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&#!~$]", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>|&#!~$]", r"\\\g<0>", " ".join(redact(text).split()))
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:

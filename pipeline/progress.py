@@ -8,9 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pipeline.redaction import redact_record
+
 T = TypeVar("T")
 
 log = logging.getLogger("tuneship")
+log.addFilter(redact_record)
 _current: ContextVar[str] = ContextVar("stage", default="")
 
 

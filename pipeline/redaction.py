@@ -10,6 +10,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -17,6 +18,7 @@ from urllib.parse import quote, quote_plus, unquote
 HIDDEN = "***"
 SHORTEST_SECRET = 6  # a shorter value, such as 1 or true, is also ordinary text
 REFERENCE_SCHEMES = ("hf", "mlflow", "oci")  # in which @ also introduces a version or an alias
+FILE_SCHEMES = ("file", "sqlite")
 
 URL = re.compile(r"(?<![\w+])(?P<scheme>[A-Za-z][A-Za-z0-9+]{0,30})://(?P<rest>[^\s\"<>]+)")
 _SECRET_NAME = re.compile(
@@ -29,6 +31,8 @@ _TOKENIZER_NAME = re.compile(
     r"(eos|bos|pad|unk|sep|cls|mask|stop|start|end|image|video|audio|per|first)[-_]token$", re.I
 )
 _ADDRESS_NAME = re.compile(r"(URL|URI|ENDPOINT|PROXY)$", re.I)
+_OWN_ADDRESS_NAME = re.compile(r"(PREFECT|MLFLOW|HF|AWS|OTEL)_.*|.*PROXY", re.I)
+_POINTER_NAME = re.compile(r"_(NAME|FILE|PATH|DIR|HELPER|VERSION)$", re.I)
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{3,80})(?:=["']?|["']: ?["'])(?P<value>[^\s"'&,;)]+)"""
 )
@@ -102,7 +106,7 @@ def _hide_in_address(address: str, path_tokens: bool = True) -> str:
 def _hide_in_url(found: re.Match[str]) -> str:
     scheme, rest = found["scheme"], found["rest"].rstrip(".,:;)'`")
     login, address = _split_login(scheme, rest)
-    address = _hide_in_address(address, scheme.lower() not in (*REFERENCE_SCHEMES, "file"))
+    address = _hide_in_address(address, scheme.lower() not in (*REFERENCE_SCHEMES, *FILE_SCHEMES))
     start = f"{scheme}://{HIDDEN}@" if login else f"{scheme}://"
     return start + address + found["rest"][len(rest) :]
 
@@ -115,37 +119,51 @@ def _hide_assigned(found: re.Match[str]) -> str:
     return found[0].removesuffix(value) + HIDDEN
 
 
-def private_parts_of_urls(text: str) -> Iterator[str]:
-    """Whatever in the text's URLs could be a secret: all but the scheme, host and usual paths."""
+def private_parts_of_urls(text: str) -> Iterator[tuple[str, str]]:
+    """Whatever in the text's URLs could be a secret, as ("login" | "query" | "path", part)."""
     for found in URL.finditer(text):
         login, address = _split_login(found["scheme"], found["rest"])
         path, query = _split_query(address)
         if login:
-            yield from (login, login.partition(":")[2])
-        yield from (one["value"] for one in _QUERY_VALUE.finditer(query))
-        yield from (one for one in path.split("/")[1:] if not _USUAL_SEGMENT.fullmatch(one))
+            yield "login", login
+        for one in _QUERY_VALUE.finditer(query):
+            yield "query", one["value"]
+        if found["scheme"].lower() not in (*REFERENCE_SCHEMES, *FILE_SCHEMES):
+            for segment in path.split("/")[1:]:
+                if not _USUAL_SEGMENT.fullmatch(segment):
+                    yield "path", segment
 
 
 def remember(name: str, value: str) -> None:
-    """From now on, hide this setting's value wherever it turns up."""
+    """From now on, hide this setting's value. Of one named as a URL, only the private parts."""
     _remembered.add((name, value))
 
 
-def _secrets_in(name: str, value: str) -> Iterator[str]:
-    if _ADDRESS_NAME.search(name) and "@" in value and "://" not in value:
-        value = f"http://{value}"  # a proxy may be given without a scheme
-    if "://" in value:
-        for part in private_parts_of_urls(re.sub(r"[\s\"<>]", lambda c: quote(c[0]), value)):
-            is_path_word = f"/{part}" in value and re.fullmatch(r"[a-z_-]{1,15}", part)
-            if not is_path_word and not _DIGEST.fullmatch(part):
+def _secrets_in_address(address: str, with_path: bool) -> Iterator[str]:
+    address = address if "://" in address else f"http://{address}"  # as a proxy may be given
+    unbroken = re.sub(r"[\s\"<>]", lambda found: quote(found[0]), address)
+    for kind, part in private_parts_of_urls(unbroken):
+        if kind == "login":
+            password = part.partition(":")[2]
+            # A parser that stops at an unescaped / or @ quotes a piece of the password.
+            yield from (part, password, unquote(password), *re.split(r"[/@#?:]", password))
+        elif kind == "query" or (with_path and re.search(r"[\dA-Z]", part) and len(part) >= 8):
+            if not _DIGEST.fullmatch(part) or kind == "query":
                 yield from (part, unquote(part))
-    elif not (value.startswith(("/", "~/", "./")) and os.path.exists(value.partition(":")[0])):
-        if not re.fullmatch(r"(/[a-z0-9_.:-]+)+/?|\$\{\w+\}|\d+\.\d+(\.\d+)*", value):
-            yield value
-            # A header, a login or a list of pairs may be quoted in part.
-            for part in re.split(r"[\s:=,;\"']+", value):
-                if not part.isalpha() and not re.fullmatch(r"[A-Za-z_-]+|[\d.]+", part):
-                    yield part
+
+
+def _secrets_in(name: str, value: str, with_path: bool) -> Iterator[str]:
+    is_address = _ADDRESS_NAME.search(name) and re.search("://|@", value)
+    if is_address or "://" in value:
+        yield from _secrets_in_address(value, with_path)
+    is_path = value.startswith(("/", "./")) and os.path.exists(value.partition(":")[0])
+    if is_address or is_path or re.fullmatch(r"(/[a-z0-9_.:-]+){2,}/?|\$\{\w+\}|[\d.]+\.\d+", value):
+        return
+    yield value
+    if "://" not in value:  # a header or a list of pairs may be quoted in part
+        for part in re.split(r"[\s:=,;\"']+", value):
+            if not re.fullmatch(r"[A-Za-z_-]{0,23}|[\d.]+", part):
+                yield part
 
 
 @lru_cache(maxsize=4)
@@ -155,11 +173,14 @@ def _known_values(
     settings = remembered | {
         (name, value)
         for name, value in environment
-        if is_secret_name(name) or (_ADDRESS_NAME.search(name) and re.search("://|@", value))
+        if (is_secret_name(name) and not _POINTER_NAME.search(name))
+        or (_ADDRESS_NAME.search(name) and re.search("://|@", value))
     }
     patterns = {}
     for name, value in settings:
-        for secret in _secrets_in(name, value):
+        # In other programs' URLs, such as a CI job's, the path names the project and the model.
+        with_path = (name, value) in remembered or bool(_OWN_ADDRESS_NAME.fullmatch(name))
+        for secret in _secrets_in(name, value, with_path):
             if len(secret) < SHORTEST_SECRET:
                 continue
             # A value that may be a name, such as `production`, stays in paths and references.
@@ -230,3 +251,21 @@ def redact_record(record: logging.LogRecord) -> bool:
         if (redacted_trace := redact(trace)) != trace:
             record.msg, record.args, record.exc_info = f"{redacted}\n{redacted_trace}", (), None
     return True
+
+
+@contextmanager
+def redacting_logs() -> Iterator[None]:
+    """Redact the log records of every library, which quote URLs when they retry a request."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        with suppress(TypeError, ValueError, KeyError):  # logging reports a bad format itself
+            redact_record(record)
+        return record
+
+    logging.setLogRecordFactory(make_redacted)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(make_record)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.errors import EnvironmentFailure, TuneshipError
+from pipeline.redaction import redact, redacting_logs
 
 INTERRUPTED = 130
 
@@ -52,12 +54,12 @@ def command(function: Callable[..., Reply]) -> Callable[..., None]:
 
         reply = None
         try:
-            with redirect_stdout(sys.stderr), showing_progress():
+            with redirect_stdout(sys.stderr), showing_progress(), redacting_logs():
                 reply = function(**arguments)
             _print_json(reply.document) if as_json else reply.show()
             if reply.then:
                 reply.then()
-        except BrokenPipeError:
+        except (BrokenPipeError, typer.Exit, typer.Abort, typer.BadParameter):
             raise
         except (TuneshipError, OSError) as error:
             code = (
@@ -67,11 +69,14 @@ def command(function: Callable[..., Reply]) -> Callable[..., None]:
             )
             print(f"Error: {printable(str(error))}", file=sys.stderr)
             if as_json and not reply:
-                _print_json({"error": str(error), "exit_code": code})
+                _print_json({"error": redact(str(error)), "exit_code": code})
             raise typer.Exit(code) from None
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
+        except Exception:  # a bug, whose traceback may quote a URL; 1 would mean a check said no
+            print(printable(traceback.format_exc()), end="", file=sys.stderr)
+            raise typer.Exit(EnvironmentFailure.exit_code) from None
         raise typer.Exit(reply.exit_code)
 
     signature = inspect.signature(function)
@@ -90,7 +95,7 @@ def words(command_line: str | None) -> list[str] | None:
     try:
         return shlex.split(command_line) if command_line else None
     except ValueError as error:
-        raise typer.BadParameter(f"{command_line}: {error}") from None
+        raise typer.BadParameter(redact(f"{command_line}: {error}")) from None
 
 
 def given(**values: Any) -> dict[str, Any]:

@@ -9,13 +9,15 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.findings import Finding
+from pipeline.redaction import redact
 
 STYLES = {"error": "red", "warning": "yellow", "info": "cyan"}
 PIPED_WIDTH = 160
 
 
 def printable(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    """The text without secrets or control characters."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", redact(text))
 
 
 def _console() -> Console:

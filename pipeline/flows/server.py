@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import httpx
 from filelock import FileLock
 from prefect import get_client, settings
 from prefect.events.worker import EventsWorker
@@ -18,6 +19,7 @@ from pipeline.engine.client import Endpoint
 from pipeline.engine.install import cache_folder
 from pipeline.engine.logs import failure_cause
 from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.redaction import redact, remember
 from pipeline.tether import Tethered, free_port
 
 START_SECONDS = 300
@@ -30,13 +32,21 @@ EPHEMERAL = {
 
 
 def require_own_server(purpose: str) -> None:
-    if not settings.get_current_settings().api.url:
+    if not (url := settings.get_current_settings().api.url):
         raise BadInput(f"{purpose} needs a Prefect server. Set PREFECT_API_URL.")
-    with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            raise EnvironmentFailure(
-                f"The Prefect server in PREFECT_API_URL does not answer: {error}"
-            )
+    remember("PREFECT_API_URL", url)  # it may come from a Prefect profile
+    try:
+        with get_client(sync_client=True) as client:
+            error = client.api_healthcheck()
+    except httpx.InvalidURL:
+        raise BadInput(
+            "PREFECT_API_URL or a proxy variable is not a valid URL. Percent-encode any /, ? or # "
+            "in its password, or give Prefect's login in PREFECT_API_AUTH_STRING."
+        ) from None
+    if error:
+        raise EnvironmentFailure(
+            redact(f"The Prefect server in PREFECT_API_URL does not answer: {error}")
+        )
 
 
 def _wait(server: Tethered, url: str) -> None:

@@ -12,7 +12,10 @@ from prefect.exceptions import MissingContextError
 
 from pipeline import markdown, progress
 from pipeline.errors import EnvironmentFailure, Rejected, TuneshipError
+from pipeline.flows.secrets import redact_log_files, with_real_values, withhold_values
+from pipeline.redaction import redact_error, redacting_logs
 from pipeline.report.page import headline, reasons
+from pipeline.report.secrets import public_report
 from pipeline.report.table import legend, result_table
 from pipeline.stages.run import Run
 
@@ -29,7 +32,11 @@ def as_task(name: str, work: Callable[[], T], retried: bool = False) -> Task[[],
     """The store does the caching. With no parameters, Prefect sees none of the user's text."""
 
     def stage() -> T:
-        return work()
+        try:
+            return work()
+        except Exception as error:
+            redact_error(error)  # Prefect stores the message in the task's state
+            raise
 
     retries: dict[str, Any] = {}
     if retried:
@@ -54,9 +61,13 @@ def recorded(run: Run) -> Iterator[None]:
     progress.log.addHandler(handler)
     progress.log.setLevel(min(logging.INFO, progress.log.getEffectiveLevel()))
     try:
-        with run.store.in_use():
+        with run.store.in_use(), redacting_logs():
+            if run.place.is_here and not run.recipe.targets:
+                run.recipe = with_real_values(run.recipe)
+            withhold_values(run.recipe)
             yield
     except Exception as error:
+        redact_error(error)
         code = error.exit_code if isinstance(error, TuneshipError) else EnvironmentFailure.exit_code
         run.record(
             status="rejected" if isinstance(error, Rejected) else "failed",
@@ -67,7 +78,8 @@ def recorded(run: Run) -> Iterator[None]:
     finally:
         progress.log.removeHandler(handler)
         progress.log.setLevel(level)
-        report = run.close()
+        run.report = report = public_report(run.close())
+        redact_log_files(run.logs)
         parts = [
             f"# {markdown.plain(headline(report))}",
             *map(markdown.plain, reasons(report)),

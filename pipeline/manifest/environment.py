@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from pipeline import redaction
@@ -90,20 +91,23 @@ def for_serving(env: Mapping[str, str]) -> dict[str, str]:
 
 def flag_variable(flag: str) -> str:
     """The variable that gives a withheld flag its value. A manifest can name no other."""
-    return "TUNESHIP_FLAG_" + re.sub(r"[^A-Z0-9]", "_", flag.upper())
+    return "TUNESHIP_FLAG_" + re.sub(r"[^A-Z0-9]", "_", flag.lstrip("-").upper())
 
 
 def is_withheld_flag(name: str, value: object) -> bool:
     return value == placeholder(flag_variable(name))
 
 
+def _decoded(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):  # a chat template starts like JSON
+            return json.loads(value)
+    return value
+
+
 def secrets_in_flag(name: str, value: Any) -> Iterator[tuple[str, str]]:
     """Each string at any depth of a flag's value that may hold a secret, with its key."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            pass  # a chat template starts like that, and is looked at as text
+    value = _decoded(value)
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from secrets_in_flag(f"{name}.{key}", inner)
@@ -114,7 +118,7 @@ def secrets_in_flag(name: str, value: Any) -> Iterator[tuple[str, str]]:
         text = str(value)
         if (
             redaction.is_secret_name(name)
-            or re.search(r"(?<!allowed)[.-](headers?|env|env[-_]vars)(\.|$)|\.key$", name, re.I)
+            or re.search(r"(?<!allowed)[._-](headers?|env|env[-_]vars)(\.|$)|\.key$", name, re.I)
             or any(redaction.private_parts_of_urls(text))
             or redaction.redact_shapes(text) != text
         ):
@@ -133,4 +137,14 @@ def flags_for_serving(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The reverse of `flags_for_manifest`."""
     withheld = [name for name, value in flags.items() if is_withheld_flag(name, value)]
     values = _from_environment([flag_variable(name) for name in withheld])
-    return {**flags, **{name: values[flag_variable(name)] for name in withheld}}
+    return {**flags, **{name: _decoded(values[flag_variable(name)]) for name in withheld}}
+
+
+def remember_withheld(flags: Mapping[str, Any], env: Mapping[str, str]) -> None:
+    """Keep out of messages the values that a manifest would not publish."""
+    for name, published in for_manifest(env).items():
+        if published != env[name]:
+            redaction.remember(name, env[name])
+    for name, value in flags.items():
+        for key, secret in secrets_in_flag(name, value):
+            redaction.remember(key, secret)

@@ -77,6 +77,7 @@ class Profile(Part):
     """Whether tuneship's own tests have run with that version."""
     flags: list[Flag]
     env: dict[Variable, str]
+    """A value of `${NAME}` is withheld, and comes from the environment of whoever serves it."""
     startup: Startup
     """From the server's log."""
     workload: Workload

@@ -16,56 +16,40 @@ from pipeline.engine.server import Launch, Server
 from pipeline.errors import BadInput
 from pipeline.findings import some
 from pipeline.hardware import Machine, this_machine
+from pipeline.manifest import environment
+from pipeline.manifest.consent import needs_consent
 from pipeline.manifest.files import Release
 from pipeline.manifest.schema import Profile
 
-# Whatever is not known to be inert needs consent: vLLM takes prefixes of flags, and many of its
-# flags and variables name a class, a plugin or a file to load.
-INERT_FLAGS = {
-    *("max-model-len", "max-num-seqs", "max-num-batched-tokens", "gpu-memory-utilization", "dtype"),
-    *("kv-cache-dtype", "kv-cache-memory-bytes", "block-size", "enforce-eager", "seed"),
-    *("tensor-parallel-size", "data-parallel-size", "pipeline-parallel-size", "linear-backend"),
-    *("moe-backend", "attention-backend", "enable-prefix-caching", "enable-chunked-prefill"),
-    *("enable-auto-tool-choice", "tool-call-parser", "reasoning-parser", "max-logprobs"),
-    *("enable-expert-parallel", "async-scheduling", "performance-mode", "stream-interval"),
-    "max-cudagraph-capture-size",
-}
-NGRAM_KEYS = {"method", "num_speculative_tokens", "prompt_lookup_max", "prompt_lookup_min"}
-INERT_ENV = re.compile(
-    r"VLLM_(CPU_(KVCACHE_SPACE|OMP_THREADS_BIND|INT4_W4A8)|DISABLED_KERNELS|USE_(DEEP_GEMM|FLASHINFER_SAMPLER))"
-)
 START_SECONDS = 1800
-
-
-def needs_consent(profile: Profile) -> list[str]:
-    def inert(name: str, value: object) -> bool:
-        if name == "speculative-config" and isinstance(value, dict):
-            return value.get("method") == "ngram" and value.keys() <= NGRAM_KEYS
-        return name.removeprefix("no-") in INERT_FLAGS and not isinstance(value, list | dict)
-
-    flags = [f"--{name}" for name, value in profile.flag_values.items() if not inert(name, value)]
-    return flags + [name for name in profile.env if not INERT_ENV.fullmatch(name)]
+# Whoever is asked for --trust must see which code a variable would load.
+NAMES_CODE = re.compile(r"^LD_|PATH$|PLUGIN")
 
 
 def require_consent(profile: Profile, trust: bool) -> None:
     if not trust and (risky := needs_consent(profile)):
         raise BadInput(
-            f"The manifest sets {some(risky, 10)}, which may load code or files. If you trust its "
-            "source, add --trust."
+            f"The manifest sets {some(risky, 10)}, which may load code or files, by name or by "
+            "value. If you trust its source, add --trust."
         )
 
 
 def launch_of(release: Release, profile: Profile, trust: bool) -> Launch:
-    """Verified, and shown to the user."""
-    settings = [f"{name}={value}" for name, value in profile.env.items()]
-    shown = shlex.join([*settings, *arguments(profile.flag_values)])
+    """The launch of a verified release, with its withheld values taken from the environment."""
+    # Older manifests hold every value, and may hold a secret.
+    private = {name: value for name, value in profile.env.items() if not NAMES_CODE.search(name)}
+    environment.remember_withheld(profile.flag_values, private)
+    public = profile.env | environment.for_manifest(private)
+    settings = [f"{name}={value}" for name, value in public.items()]
+    shown = shlex.join([*settings, *arguments(environment.flags_for_manifest(profile.flag_values))])
     progress.log.info("Profile %s sets: %s", profile.name, shown or "nothing; vLLM's defaults won")
     require_consent(profile, trust)
+    env = environment.for_serving(profile.env)
+    flags = environment.flags_for_serving(profile.flag_values)
+    environment.remember_withheld(flags, {})
     with progress.stage("verify digests"):
         release.verify(profile.weights)
-    return Launch(
-        release.folder / profile.weights, release.manifest.name, profile.flag_values, profile.env
-    )
+    return Launch(release.folder / profile.weights, release.manifest.name, flags, env)
 
 
 def differences(profile: Profile, machine: Machine, engine: Engine) -> Iterator[str]:

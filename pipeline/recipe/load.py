@@ -1,4 +1,5 @@
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pipeline.errors import BadInput
 from pipeline.files import read_text
 from pipeline.recipe.schema import NAME_PATTERN, Prebuilt, Recipe
+from pipeline.redaction import redact
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -44,29 +46,44 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _parse(text: str, origin: str) -> Any:
+def _without_values(problem: object) -> str:
+    """YAML quotes what it takes for an alias or a tag, which may be a password such as *abc."""
+    hidden, count = re.subn(r"(alias|tag|handle|anchor|:) (['\"]).*\2", r"\1", str(problem))
+    if count:
+        return f"{hidden.rstrip(': ')}. If the value is text, put it in quotes"
+    return hidden
+
+
+def parse_yaml(text: str, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise BadInput(f"{origin}, line {line}: {error.problem}.") from None
+        raise BadInput(f"{origin}, line {line}: {_without_values(error.problem)}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise BadInput(f"{origin} is not valid YAML: {error}") from None
+        raise BadInput(f"{origin} is not valid YAML: {_without_values(error)}") from None
+
+
+def _key_only(text: str) -> str:
+    """With a mistyped separator, the value ends up in the key."""
+    return re.split(r"[:=\s]", text.strip())[0]
 
 
 def _override(document: dict[Any, Any], setting: str) -> None:
     path, equals, value = setting.partition("=")
     if not equals or not path:
-        raise BadInput(f"--set {setting}: expected key=value, as in workload.slo.ttft_ms=300.")
+        raise BadInput(
+            f"--set {_key_only(setting)}: expected key=value, as in workload.slo.ttft_ms=300."
+        )
     section = document
     for depth, name in enumerate(keys := path.split("."), 1):
         key = next((k for k in section if str(k).lower() == name.lower()), name)
         if depth == len(keys):
-            section[key] = _parse(value, f"--set {path}")
+            section[key] = parse_yaml(value, f"--set {_key_only(path)}")
         elif section.get(key) is None:
             section[key] = section = {}
         elif not isinstance(section := section[key], dict):
-            raise BadInput(f"--set {setting}: {name} is a value, not a section.")
+            raise BadInput(f"--set {_key_only(path)}: {name} is a value, not a section.")
 
 
 def validated(kind: type[M], document: Any, origin: str) -> M:
@@ -77,16 +94,19 @@ def validated(kind: type[M], document: Any, origin: str) -> M:
         for error in failure.errors():
             # A union's branches appear in the location under their type names.
             parts = [str(part) for part in error["loc"]]
-            where = ".".join(part for part in parts if "[" not in part and part == part.lower())
+            keys = [part for part in parts if "[" not in part and part == part.lower()]
+            where = ".".join(map(_key_only, keys))
             if error["type"] == "model_type" and "Prebuilt" in str(error["loc"]):
                 continue
             found = error["input"]
             quoted = isinstance(found, str | int | float) and error["type"] != "value_error"
+            if where.startswith("engine") and where != "engine.start_timeout_s":
+                quoted = False  # it may be a secret
             problem = error["msg"].removeprefix("Value error, ")
             if error.get("ctx", {}).get("pattern") == NAME_PATTERN:
                 problem = "Registries take only ASCII letters and digits, and then also . _ and -"
             lines.append(f"{where}: " * bool(where) + problem + f" (found {found!r})" * quoted)
-        raise BadInput("\n".join(f"{origin}: {line}" for line in lines)) from None
+        raise BadInput("\n".join(redact(f"{origin}: {line}") for line in lines)) from None
 
 
 def _anchored(recipe: Recipe, folder: Path) -> Recipe:
@@ -132,7 +152,7 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
 def read_yaml(path: Path) -> Any:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path} is larger than 1 MiB, the limit for a file of settings.")
-    return _parse(read_text(path), str(path))
+    return parse_yaml(read_text(path), str(path))
 
 
 def _document(path: Path) -> dict[str, Any]:

@@ -39,10 +39,15 @@ def _words(value: Any) -> Any:
 def _no_secrets(settings: dict[str, Any]) -> dict[str, Any]:
     if secret := next(filter(SECRET.search, settings), None):
         raise ValueError(
-            f"{secret} is a secret, and these settings are published in the manifest. "
+            f"{re.split('[:= ]', secret)[0]} is a secret, and a recipe is shared. "
             "Set it in the environment of the command instead"
         )
     return settings
+
+
+def _variables(env: dict[str, str]) -> dict[str, str]:
+    _no_secrets({name: value for name, value in env.items() if value != f"${{{name}}}"})
+    return env
 
 
 def _flag_names(flags: dict[str, Any]) -> dict[str, Any]:
@@ -234,8 +239,8 @@ class EngineSettings(Section):
     """What stands for `vllm`. `{model}` in it becomes the model's folder, for a mount."""
     flags: Annotated[Flags, AfterValidator(_flag_names)] = {}
     """`vllm serve` flags that every candidate gets, and the manifest keeps."""
-    env: Annotated[dict[str, str], AfterValidator(_no_secrets)] = {}
-    """Environment variables, likewise."""
+    env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
+    """Environment variables. The manifest keeps the values of known tuning settings only."""
     start_timeout_s: PositiveFloat = 900
 
 

@@ -7,6 +7,7 @@ import jinja2
 from pipeline.files import read_text, write_text
 from pipeline.report import charts
 from pipeline.report.record import RunReport
+from pipeline.report.secrets import public_report
 from pipeline.report.table import legend, number, result_table
 
 HEADLINES = {
@@ -40,6 +41,7 @@ def reasons(report: RunReport) -> list[str]:
 
 
 def write_report(report: RunReport) -> None:
+    report = public_report(report)
     page = Path(report.report)
     write_text(page.with_suffix(".json"), report.model_dump_json(indent=2) + "\n")
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

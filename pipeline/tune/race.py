@@ -12,6 +12,7 @@ from pipeline.files import digest_of
 from pipeline.findings import Finding
 from pipeline.hardware import other_users
 from pipeline.manifest import Flag
+from pipeline.manifest.environment import flags_for_manifest, for_manifest
 from pipeline.plan.audit import audit
 from pipeline.record import Record
 from pipeline.tune.course import BUSY, CLIENT_BOUND, Course, Outcome, Trial
@@ -32,7 +33,7 @@ class Heat(Record):
 class Race(Record):
     heats: list[Heat]
     winner: Outcome | None = None  # as confirmed alone
-    flags: list[Flag] = []
+    flags: list[Flag] = []  # these and env as they are published, with secrets withheld
     env: dict[str, str] = {}
     baseline: Measurement | None = None
     why: str = ""  # empty until the race has ended
@@ -139,6 +140,11 @@ def _findings(course: Course, heats: Sequence[Heat]) -> Iterator[Finding]:
                 )
 
 
+def _published(flags: Sequence[Flag]) -> list[Flag]:
+    values = flags_for_manifest({flag.name: flag.value for flag in flags})
+    return [flag.model_copy(update={"value": values[flag.name]}) for flag in flags]
+
+
 def race(course: Course, after_heat: Callable[[Race], None]) -> Race:
     """`after_heat` is given the race so far, which is all there is if it is interrupted."""
     heats: list[Heat] = []
@@ -174,8 +180,8 @@ def race(course: Course, after_heat: Callable[[Race], None]) -> Race:
     return Race(
         heats=heats,
         winner=winner,
-        flags=flags_of(course, winner.trial) if winner else [],
-        env=env_of(course, winner.trial) if winner else {},
+        flags=_published(flags_of(course, winner.trial)) if winner else [],
+        env=for_manifest(env_of(course, winner.trial)) if winner else {},
         baseline=winner.measured if winner and winner.trial == BASELINE else baseline,
         why=why or why_none_won(course, list(final.values())),
         findings=list({found.message: found for found in _findings(course, heats)}.values()),

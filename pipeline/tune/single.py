@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from pipeline import progress
 from pipeline.bench.measure import Measurement, Meter, streams_for
@@ -37,6 +36,7 @@ from pipeline.manifest import Release
 from pipeline.manifest.serve import START_SECONDS, launch_of
 from pipeline.recipe import Tuning, Workload
 from pipeline.record import Record
+from pipeline.redaction import private_parts_of_urls, remember
 from pipeline.tune.course import BUSY, CLIENT_BOUND
 
 USUAL_INPUT_TOKENS = 512
@@ -107,8 +107,13 @@ def bench_url(
     model: str | None = None,
     api_key: str | None = None,
 ) -> Benchmark:
-    if urlsplit(url).username:
-        raise BadInput("Leave the login out of the URL, and give the key in VLLM_API_KEY.")
+    remember("URL", url)
+    if api_key:
+        remember("VLLM_API_KEY", api_key)
+    if any(kind != "path" for kind, _ in private_parts_of_urls(url)):
+        raise BadInput(
+            "Leave the login and the query out of the URL, and give the key in VLLM_API_KEY."
+        )
     root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
     try:
         served = {
