@@ -14,6 +14,7 @@ jobs:
       - uses: actions/checkout@v4
       # Outside the checkout, so that the next job finds the cached steps.
       - run: tuneship run recipe.yaml --out "$HOME/tuneship" --json > run.json
+      # The first release has no baseline, so the limit decides whether it is promoted.
       - run: >
           tuneship gate "$(jq -r .manifest run.json)" --measure
           --baseline mlflow://support-bot@production --limit ttft.p95=500

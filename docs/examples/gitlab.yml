@@ -5,6 +5,7 @@ ship:
   resource_group: ship
   script:
     - tuneship run recipe.yaml --out "$HOME/tuneship" --json > run.json
+    # The first release has no baseline, so the limit decides whether it is promoted.
     - >
       tuneship gate "$(jq -r .manifest run.json)" --measure
       --baseline mlflow://support-bot@production --limit ttft.p95=500

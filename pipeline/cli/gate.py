@@ -7,7 +7,7 @@ from typer import Option
 
 from pipeline.cli.bench import ProbeSeconds
 from pipeline.cli.frame import Engine, Reply, Trust, words
-from pipeline.cli.registries import Release
+from pipeline.cli.registries import Release, Verify
 from pipeline.errors import BadInput
 
 
@@ -56,6 +56,7 @@ def gate(
     ] = None,
     engine: Engine = None,
     trust: Trust = False,
+    verify: Verify = None,
 ) -> Reply:
     """Pass or fail a build on latency and quality."""
     from pipeline.cli import tables
@@ -74,6 +75,7 @@ def gate(
         promote_to=promote,
         engine=words(engine),
         trust=trust,
+        verify=verify,
     )
     for path, mode, text in ((junit, "w", outputs.junit), (summary, "a", outputs.summary)):
         if path:
@@ -88,8 +90,10 @@ def gate(
                 for one in result.checks
             ]
         )
-        for note in (*result.notes, *[f"{promote} is {result.promoted}"] * bool(result.promoted)):
-            tables.say(note)
+        for remark in result.remarks:
+            tables.say(remark)
+        if result.promoted:
+            tables.say(f"{promote} is {result.promoted}")
         tables.say(f"{result.outcome.capitalize()}, on {result.evidence} evidence.", "bold")
 
     return Reply(result, show, result.exit_code)

@@ -1,4 +1,4 @@
-"""Limits and comparisons. Every interval is over rounds: one round's requests share their luck."""
+"""Limits and comparisons. Intervals are over rounds, as requests in one round are correlated."""
 
 import math
 import re
@@ -10,7 +10,6 @@ from pydantic import Field
 
 from pipeline.bench.measure import Measurement
 from pipeline.bench.stats import Estimate, over_rounds
-from pipeline.drift.results import Verdict
 from pipeline.errors import BadInput, Inconclusive, Rejected
 from pipeline.record import Record
 
@@ -20,7 +19,7 @@ CONFIDENCE = 0.9  # each side of the interval is a one-sided 95% bound
 LOOK_CONFIDENCE = 0.96  # for each look at growing evidence, so that all three keep that bound
 SPEED = re.compile(r"(ttft|tpot|e2e)\.(mean|p50|p95|p99)|throughput|goodput")
 DRIFT = ("kl", "top1")
-HIGHER_IS_BETTER = ("throughput", "goodput", "top1")
+HIGHER_IS_BETTER = ("throughput", "goodput")
 OBJECTIVES = {"throughput": "throughput", "latency": "e2e.mean", "goodput": "goodput"}
 
 
@@ -31,12 +30,32 @@ class Check(Record):
     too_close: bool = Field(default=False, exclude=True)  # more rounds may decide it
 
 
+class Regression(Record):
+    """A metric that is clearly worse than the baseline's, and that no check compared."""
+
+    profile: str
+    metric: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.profile}: {self.metric} got worse, and was not compared: {self.detail}"
+
+
 class Gate(Record):
     outcome: Outcome
     evidence: Literal["recorded", "measured"]
     checks: list[Check]
     notes: list[str] = []
     promoted: str | None = None
+    release: str | None = None  # a path or an exact version, as is the baseline
+    baseline: str | None = None
+    worse: list[Regression] = []
+
+    @property
+    def remarks(self) -> list[str]:
+        """All that a reader should know beside the checks, a sentence each."""
+        compared = [f"Compared {self.release} with {self.baseline}."] if self.baseline else []
+        return [*compared, *map(str, self.worse), *self.notes]
 
     @property
     def exit_code(self) -> int:
@@ -73,7 +92,8 @@ def _too_few(name: str, metric: str, measured: Measurement) -> Check:
     return Check(name=name, outcome="inconclusive", detail=detail)
 
 
-def _check(name: str, estimate: Estimate, limit: float, at_least: bool, detail: str) -> Check:
+def check_interval(name: str, estimate: Estimate, limit: float, at_least: bool, detail: str) -> Check:
+    """Passes or fails only if the whole interval lies on one side of the limit."""
     low = -math.inf if estimate.low is None else estimate.low
     high = math.inf if estimate.high is None else estimate.high
     if low >= limit if at_least else high <= limit:
@@ -91,33 +111,24 @@ def _goodput(measured: Measurement) -> Estimate:
     return measured.score
 
 
-def _shown(estimate: Estimate, form: str) -> str:
+def shown(estimate: Estimate, form: str) -> str:
     if estimate.low == estimate.high:
         return format(estimate.value, form)
     low, high = ("?" if end is None else format(end, form) for end in (estimate.low, estimate.high))
     return f"{estimate.value:{form}} ({low} to {high})"
 
 
-def within_limit(
-    metric: str, limit: float, measured: Measurement, drift: Verdict | None, live: bool
-) -> Check:
-    """`live` evidence is being measured now, and may be judged again with more rounds."""
+def within_limit(metric: str, limit: float, measured: Measurement, live: bool) -> Check:
+    """A limit on speed. `live` evidence may be judged again with more rounds."""
     at_least = metric in HIGHER_IS_BETTER
     name = f"{metric} {'>=' if at_least else '<='} {limit:g}"
-    if metric in DRIFT:  # unquantized weights have none
-        value = (
-            (drift.held_out.kl_mean if metric == "kl" else drift.held_out.top1)
-            if drift
-            else float(at_least)
-        )
-        estimate = Estimate(value=value, low=value, high=value)
-    elif rounds := _rounds(measured, metric):
+    if rounds := _rounds(measured, metric):
         estimate = over_rounds(rounds, LOOK_CONFIDENCE if live else CONFIDENCE)
     elif metric == "goodput":
         estimate = _goodput(measured)
     else:
         return _too_few(name, metric, measured)
-    return _check(name, estimate, limit, at_least, _shown(estimate, ".5g"))
+    return check_interval(name, estimate, limit, at_least, shown(estimate, ".5g"))
 
 
 def log_ratio(ours: Sequence[float], theirs: Sequence[float], paired: bool) -> Estimate:
@@ -142,11 +153,11 @@ def against_baseline(
     metric: str, ours: Measurement, theirs: Measurement, tolerance: float, paired: bool
 ) -> Check:
     name, at_least = f"{metric} within {tolerance:.0%} of the baseline", metric in HIGHER_IS_BETTER
-    # Recorded goodput is a bracket, held against the rate that the baseline is known to sustain.
+    # Recorded goodput is a bracket, compared with the rate that the baseline is known to sustain.
     if metric == "goodput" and not (paired and ours.meets_slo and theirs.meets_slo):
         found, known = _goodput(ours), _goodput(theirs).value
-        detail = f"{_shown(found, '.4g')} against {known:.4g} requests/s"
-        return _check(name, found, (1 - tolerance) * known, True, detail)
+        detail = f"{shown(found, '.4g')} against {known:.4g} requests/s"
+        return check_interval(name, found, (1 - tolerance) * known, True, detail)
     if ours.figures.rate != theirs.figures.rate:
         raise BadInput(
             f"Each was measured at its own goodput, so their {metric} can't be compared. Give it "
@@ -154,9 +165,12 @@ def against_baseline(
         )
     if not (a := _rounds(ours, metric)) or not (b := _rounds(theirs, metric)):
         return _too_few(name, metric, theirs if a else ours)
+    if min(*a, *b) <= 0:  # as tpot is, where whole answers arrive in one chunk
+        detail = f"{metric} was 0 in some rounds, so it has no ratio. Give it a --limit."
+        return Check(name=name, outcome="inconclusive", detail=detail)
     ratio = log_ratio(a, b, paired)
     change = Estimate(**{key: math.expm1(value) for key, value in ratio})
     detail = (
-        f"{statistics.fmean(a):.5g} against {statistics.fmean(b):.5g}: {_shown(change, '+.1%')}"
+        f"{statistics.fmean(a):.5g} against {statistics.fmean(b):.5g}: {shown(change, '+.1%')}"
     )
-    return _check(name, change, -tolerance if at_least else tolerance, at_least, detail)
+    return check_interval(name, change, -tolerance if at_least else tolerance, at_least, detail)

@@ -24,6 +24,8 @@ def junit(result: Gate) -> str:
         if element := ELEMENTS.get(check.outcome):
             ElementTree.SubElement(case, element, type=check.outcome, message=check.detail)
         ElementTree.SubElement(case, "system-out").text = check.detail
+    if result.remarks:
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(result.remarks)
     return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
 
 
@@ -31,7 +33,9 @@ def summary(result: Gate) -> str:
     rows = [
         {"check": one.name, "outcome": one.outcome, "figures": one.detail} for one in result.checks
     ]
-    notes = [*result.notes, *[f"Promoted {result.promoted}."] * bool(result.promoted)]
+    notes = result.remarks
+    if result.promoted:
+        notes.append(f"Promoted {result.promoted}.")
     parts = [
         f"## tuneship gate: {result.outcome}",
         f"On {result.evidence} evidence.",

@@ -14,6 +14,7 @@ from pipeline.engine.find import find_engine
 from pipeline.engine.server import Launch, Server
 from pipeline.engine.turn import sole_use
 from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.gate.baseline import reading_baseline
 from pipeline.gate.judge import Check, overall
 from pipeline.hardware import GIB, Device, free_bytes, other_users, this_machine
 from pipeline.manifest import Profile, Release
@@ -68,7 +69,9 @@ def running(
     machine, profiles = this_machine(), [profile for _, profile in contenders]
     if (theirs := profiles[0].machine.device.name) != machine.device.name:
         raise BadInput(f"The manifest is for the {theirs}, and this is the {machine.device.name}.")
-    launches = [launch_of(release, profile, trust) for release, profile in contenders]
+    launches = [launch_of(*contenders[0], trust)]
+    with reading_baseline():
+        launches += [launch_of(*baseline, trust) for baseline in contenders[1:]]
     found = find_engine(engine, machine)
     with sole_use(), ExitStack() as stack:
         if busy := other_users(machine.device):

@@ -1,28 +1,62 @@
+"""The gate from start to end: find the release and its baseline, judge, and promote."""
+
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from pipeline.bench.measure import Measurement
 from pipeline.bench.throttle import Throttle
-from pipeline.errors import BadInput
-from pipeline.gate.comparable import allowing_for_machines, counterpart
-from pipeline.gate.judge import (
-    OBJECTIVES,
-    Check,
-    Gate,
-    against_baseline,
-    overall,
-    refuse_unknown_metrics,
-    within_limit,
-)
+from pipeline.errors import BadInput, Rejected
+from pipeline.gate.baseline import find_baseline, pinned, reading_baseline
+from pipeline.gate.comparable import counterpart
+from pipeline.gate.drift import drift_notes
+from pipeline.gate.judge import DRIFT, Check, Gate, Regression, overall, refuse_unknown_metrics
+from pipeline.gate.profile import ProfileGate
 from pipeline.gate.remeasure import meters_for, running, until_decided
 from pipeline.hardware import this_machine
-from pipeline.manifest import Profile
+from pipeline.manifest import Manifest
 from pipeline.recipe import Tuning
-from pipeline.registry import NotPublished, manifest_of, promote, release_of
+from pipeline.registry import manifest_of, promote, release_of
 from pipeline.registry.operations import reference_in, refuse_bad_alias
 
 ROUNDS, PROBE_SECONDS, TOLERANCE = 8, 3.0, 0.05
+
+
+def _refuse_empty(**arguments: str | Path | None) -> None:
+    """An unset variable in a CI script must not switch a check off."""
+    for name, value in arguments.items():
+        if value is not None and not str(value).strip():
+            raise BadInput(f"The value for {name} is empty. Is a variable unset?")
+
+
+def _baseline_manifest(baseline: str, verify: str | Path | None) -> Manifest:
+    with reading_baseline():
+        manifest = manifest_of(baseline)
+    return manifest_of(baseline, verify=verify) if verify else manifest
+
+
+def _measure(
+    judge: ProfileGate,
+    release: str,
+    baseline: str | None,
+    tuning: Tuning,
+    engine: Sequence[str] | None,
+    trust: bool,
+    verify: str | Path | None,
+) -> tuple[list[Check], list[Measurement], list[str]]:
+    """Measures one profile and its baseline here. Returns the checks, the results and notes."""
+    contenders = [(release_of(release, verify=verify), judge.profile)]
+    if baseline and judge.baseline:
+        with reading_baseline():
+            contenders.append((release_of(baseline, verify=verify), judge.baseline[1]))
+    throttle = Throttle()
+    known = contenders[-1][1].measured  # the baseline's, where there is one
+    with running(contenders, engine, trust) as servers:
+        meters = meters_for(contenders, servers, tuning, throttle)
+        checks, results = until_decided(
+            servers, meters, lambda results: judge.checks(results, meters[0].probes), known
+        )
+    notes = [f"It took {len(results[-1].rounds)} rounds."]
+    return checks, results, notes + [finding.message for finding in throttle.findings]
 
 
 def gate(
@@ -39,62 +73,72 @@ def gate(
     promote_to: str | None = None,
     engine: Sequence[str] | None = None,
     trust: bool = False,
+    verify: str | Path | None = None,
 ) -> Gate:
-    """`compare` adds metrics to the objective's. `promote_to` is in the baseline's registry."""
+    """Pass or fail a release on its limits, its baseline, and its own SLO and drift.
+
+    `compare` adds metrics to the objective's. On a pass, the alias `promote_to` moves in the
+    release's registry, or in the baseline's if `manifest` is a path. `verify` is a public key that
+    must have signed both the release and the baseline.
+    """
     limits = limits or {}
     refuse_unknown_metrics(limits, drift=True)
     refuse_unknown_metrics(compare, drift=False)
+    _refuse_empty(manifest=manifest, baseline=baseline, verify=verify)
     if not 0 <= tolerance < 1 or rounds < 2 or probe_s <= 0:
         raise BadInput("tolerance is a share from 0 to 1, rounds at least 2, and probe_s above 0.")
     if not limits and not baseline:
-        raise BadInput("Give a limit or a baseline: there is nothing to hold the manifest to.")
+        raise BadInput("Give a limit or a baseline: there is nothing to compare the release with.")
     if promote_to:
         refuse_bad_alias(promote_to)
-    version = reference_in(manifest, baseline) if promote_to else None
-    manifest = (
-        version if version and not Path(manifest).exists() else manifest
-    )  # an alias may move meanwhile
-    ours, theirs, notes = manifest_of(manifest), None, []
-    try:
-        theirs = manifest_of(baseline) if baseline else None
-    except NotPublished as absent:
-        notes.append(f"There is no baseline yet, so the limits decide. {absent}")
+
+    # From here on only exact versions are read, as an alias may move while the gate runs.
+    release = pinned(manifest)
+    ours = manifest_of(release, verify=verify)
+    against = find_baseline(baseline, release, ours, promote_to) if baseline else None
+    theirs = _baseline_manifest(against, verify) if against else None
+    to_promote = reference_in(release, baseline) if promote_to else None
+    if to_promote and to_promote != release and manifest_of(to_promote, verify=verify) != ours:
+        raise BadInput(f"{release} changed while the gate was reading it. Run the gate again.")
+
+    checks: list[Check] = []
+    worse: list[Regression] = []
+    notes = []
+    if baseline and not theirs:
+        notes.append(f"There is no baseline yet at {baseline}, so the limits decide.")
+    elif theirs == ours:
+        notes.append("The baseline is this same release, so the comparison shows no change.")
     chosen = ours.profiles
     if profile or measure:
         chosen = [ours.profile(profile, this_machine().device.name)]
-
-    def judge(own: Profile, other: Profile | None, results: list[Measurement]) -> list[Check]:
-        new, drift = results[0], ours.weights[own.weights].drift
-        held = [within_limit(name, limit, new, drift, measure) for name, limit in limits.items()]
-        if not theirs or not other:
-            return held
-        metrics = dict.fromkeys([OBJECTIVES[own.workload.goal], *compare])
-        compared = [against_baseline(one, new, results[1], tolerance, measure) for one in metrics]
-        if not measure:
-            compared = allowing_for_machines(compared, (ours, own), (theirs, other), tolerance)
-        return held + compared
-
-    checks: list[Check] = []
     for own in chosen:
-        other = counterpart(own, theirs) if theirs else None
+        other = (theirs, counterpart(own, theirs)) if theirs else None
+        judge = ProfileGate((ours, own), other, limits, compare, tolerance, live=measure)
         if measure:
-            contenders = [(release_of(manifest), own)]
-            contenders += [(release_of(baseline), other)] if baseline and other else []
-            tuning, throttle = Tuning(rounds=rounds, probe_s=probe_s), Throttle()
-            known = contenders[-1][1].measured  # the baseline's, where there is one
-            with running(contenders, engine, trust) as servers:
-                meters = meters_for(contenders, servers, tuning, throttle)
-                found, results = until_decided(servers, meters, partial(judge, own, other), known)
-            notes.append(f"It took {len(results[-1].rounds)} rounds.")
-            notes += [finding.message for finding in throttle.findings]
+            tuning = Tuning(rounds=rounds, probe_s=probe_s)
+            found, results, said = _measure(judge, release, against, tuning, engine, trust, verify)
+            notes += said
         else:
-            found = judge(own, other, [one.measured for one in (own, other) if one])
+            results = [own.measured, other[1].measured] if other else [own.measured]
+            found = judge.checks(results)
         checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in found]
-    if not checks:
-        notes.append("No limit was given either, so nothing decides.")
-    outcome = overall(checks)
-    promoted = (
-        promote(version, promote_to) if version and promote_to and outcome == "pass" else None
+        worse += judge.regressions(results)
+        if not limits.keys() & DRIFT:
+            notes += [f"{own.name}: {note}" for note in drift_notes(own.served_drift)]
+
+    promoted = None
+    if to_promote and promote_to and overall(checks) == "pass":
+        try:
+            promoted = promote(to_promote, promote_to)
+        except Rejected as damage:
+            checks.append(Check(name="published files", outcome="fail", detail=str(damage)))
+    return Gate(
+        outcome=overall(checks),
+        evidence="measured" if measure else "recorded",
+        release=release,
+        baseline=against,
+        checks=checks,
+        worse=worse,
+        notes=notes,
+        promoted=promoted,
     )
-    evidence = "measured" if measure else "recorded"
-    return Gate(outcome=outcome, evidence=evidence, checks=checks, notes=notes, promoted=promoted)  # type: ignore[arg-type]

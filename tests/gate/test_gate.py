@@ -9,24 +9,10 @@ from pipeline.errors import BadInput
 from pipeline.gate import gate
 from pipeline.gate.judge import against_baseline
 from pipeline.hardware import Machine, device_named
-from pipeline.manifest import Flag, load_manifest
-from pipeline.registry import promote, publish, release_of
-from tests.releases import FORMAT_1, release_in
-
-STEADY = [1000, 1005, 995, 1002]
-
-
-def measured(throughputs):
-    own = load_manifest(FORMAT_1).profiles[0].measured
-    rounds = [{"throughput": value, "ttft.p50": 1e5 / value} for value in throughputs]
-    return own.model_copy(update={"figures": own.figures.model_copy(update={"rounds": rounds})})
-
-
-@pytest.fixture
-def production(tmp_path):
-    release = release_in(tmp_path / "old", 1, measured=measured(STEADY))
-    promote(publish(release.path, tmp_path / "registry").reference, "production")
-    return f"{tmp_path}/registry/colours@production"
+from pipeline.manifest import Flag
+from pipeline.registry import publish, release_of
+from tests.gate.measurements import STEADY, measured
+from tests.releases import release_in
 
 
 @pytest.mark.parametrize(
@@ -61,6 +47,7 @@ def test_each_outcome_has_its_code_and_only_a_pass_promotes(
 )
 def test_with_no_baseline_yet_the_limits_decide(limits, outcome, tmp_path):
     release = release_in(tmp_path / "new", measured=measured(STEADY))
+    publish(release.path, tmp_path / "registry")
     result = gate(release.path, baseline=f"{tmp_path}/registry/colours@production", limits=limits)
     assert result.outcome == outcome and "no baseline yet" in result.notes[0]
 
