@@ -56,7 +56,7 @@ def _why_not_first(
             "Check the address and the login. If this is the first release, publish it there "
             "before you gate it."
         )
-    if (name := manifest_of(f"{registry.address}@{readable[-1].label}").name) != manifest.name:
+    if (name := manifest_of(registry.reference(readable[-1].label)).name) != manifest.name:
         return f"It holds the model {name}, and the gated release is of {manifest.name}."
     if any(alias in one.aliases for one in versions):
         return f"{alias} was set while the gate was reading it. Run the gate again."

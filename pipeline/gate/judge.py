@@ -92,7 +92,9 @@ def _too_few(name: str, metric: str, measured: Measurement) -> Check:
     return Check(name=name, outcome="inconclusive", detail=detail)
 
 
-def check_interval(name: str, estimate: Estimate, limit: float, at_least: bool, detail: str) -> Check:
+def check_interval(
+    name: str, estimate: Estimate, limit: float, at_least: bool, detail: str
+) -> Check:
     """Passes or fails only if the whole interval lies on one side of the limit."""
     low = -math.inf if estimate.low is None else estimate.low
     high = math.inf if estimate.high is None else estimate.high
@@ -170,7 +172,5 @@ def against_baseline(
         return Check(name=name, outcome="inconclusive", detail=detail)
     ratio = log_ratio(a, b, paired)
     change = Estimate(**{key: math.expm1(value) for key, value in ratio})
-    detail = (
-        f"{statistics.fmean(a):.5g} against {statistics.fmean(b):.5g}: {shown(change, '+.1%')}"
-    )
+    detail = f"{statistics.fmean(a):.5g} against {statistics.fmean(b):.5g}: {shown(change, '+.1%')}"
     return check_interval(name, change, -tolerance if at_least else tolerance, at_least, detail)

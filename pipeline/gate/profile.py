@@ -59,7 +59,9 @@ class ProfileGate:
             checks += self._allowing_for_machines(comparisons)
         if not checks:  # what a run has already checked can fail a release, but not pass it
             detail = "There is no baseline yet and no --limit, so nothing was compared"
-            checks.append(Check(name="a limit or a baseline", outcome="inconclusive", detail=detail))
+            checks.append(
+                Check(name="a limit or a baseline", outcome="inconclusive", detail=detail)
+            )
         if self.profile.workload.has_slo:
             slo = self.profile.workload.slo
             checks.append(measured_slo(slo, new, rounds) if self.live else recorded_slo(slo, new))

@@ -154,3 +154,9 @@ def test_the_examples_gate_the_first_release_and_later_ones(example, tmp_path, t
         tuneship("gate", release.path, *shlex.split(options), cwd=tmp_path, code=code)
         promoted = release_of(f"{tmp_path}/registry/colours@production")
         assert (promoted.digest == release.digest) is (code == 0)
+
+
+def test_a_hub_repository_that_lists_nothing_is_no_first_release(slow, monkeypatch):
+    monkeypatch.setattr("pipeline.registry.hub.Hub.versions", lambda _: [])
+    with pytest.raises(BadInput, match="Check the address and the login"):
+        gate(slow.path, baseline="hf://acme/colours@production", limits=LOOSE)
