@@ -3,6 +3,9 @@
 import random
 from pathlib import Path
 
+from cryptography.hazmat.primitives import serialization as pem
+from cryptography.hazmat.primitives.asymmetric import ec
+
 from pipeline.files import digest_files, files_in
 from pipeline.manifest import load_manifest, write_release
 
@@ -21,3 +24,23 @@ def release_in(folder, seed=0, **profile):
         "profiles": [manifest.profiles[0].model_copy(update=profile)],
     }
     return write_release(manifest.model_copy(update=changes), {"bf16": weights}, folder)
+
+
+def overwrite(path, content):
+    """Damages a file in place, read-only or not, as a failing disk would."""
+    path.chmod(0o644)
+    path.write_bytes(content)
+
+
+def key_pair(folder, name="key", private=None, password=None):
+    """Writes a private key, by default P-256, and its public key. Returns both paths."""
+    private = private or ec.generate_private_key(ec.SECP256R1())
+    encryption = pem.BestAvailableEncryption(password) if password else pem.NoEncryption()
+    paths = folder / f"{name}.pem", folder / f"{name}.pub"
+    paths[0].write_bytes(
+        private.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, encryption)
+    )
+    paths[1].write_bytes(
+        private.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
+    )
+    return paths

@@ -14,7 +14,7 @@ from pipeline.engine.install import cache_folder
 from pipeline.errors import BadInput, Rejected
 from pipeline.files import new_folder
 from pipeline.manifest.files import MANIFEST, SIGNATURE, Release, manifest_digest, open_release
-from pipeline.registry.kind import Registry, Version
+from pipeline.registry.kind import Registry, Unreadable, Version
 from pipeline.registry.signing import Verifier
 
 
@@ -31,7 +31,7 @@ def stored_manifest(registry: Registry, version: Version) -> Iterator[Release]:
                 raise Rejected(f"The manifest of {called} is not the one that was published.")
             release = open_release(path)
         except BadInput as error:
-            raise BadInput(str(error).replace(str(path), f"The manifest of {called}")) from None
+            raise Unreadable(str(error).replace(str(path), f"The manifest of {called}")) from None
         yield release
 
 
@@ -52,7 +52,7 @@ def signed_manifest(
 
 def download(registry: Registry, version: Version, stored: Release, out: Path) -> Release:
     """The files that `stored` lists, into `out`. They appear only if every digest matches."""
-    with new_folder(out) as draft:
+    with new_folder(out, last=MANIFEST) as draft:
         shutil.copyfile(stored.path, draft / MANIFEST)
         _copy_signature(stored, draft)
         # The manifest's schema admits only plain names, so no path leaves the folder.

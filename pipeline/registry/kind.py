@@ -18,6 +18,10 @@ class NotPublished(BadInput):
     """The registry answers, and has no such model, version or alias."""
 
 
+class Unreadable(BadInput):
+    """A release is there, and its manifest can't be read."""
+
+
 class Version(Record):
     label: str
     digest: str  # of its manifest; may be empty if there is a problem

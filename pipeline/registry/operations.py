@@ -1,6 +1,8 @@
 """Publish, pull, list and promote, alike on every kind."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.errors import BadInput, Rejected
@@ -8,7 +10,7 @@ from pipeline.findings import some
 from pipeline.manifest import MANIFEST, Manifest, Release, open_release
 from pipeline.registry.address import for_reference, for_target, remote_parts
 from pipeline.registry.download import cached, download, signed_manifest, stored_manifest
-from pipeline.registry.kind import MANIFEST_CHANGED, NotPublished, Registry, Version
+from pipeline.registry.kind import MANIFEST_CHANGED, NotPublished, Registry, Unreadable, Version
 from pipeline.registry.local import LABEL, Local
 from pipeline.registry.signing import Signer, Verifier
 from pipeline.registry.upload import Published, add_release
@@ -37,9 +39,17 @@ def publish(
     return add_release(release, for_target(str(target), release.manifest.name), signer)
 
 
-def _verifier(key: str | Path | None) -> Verifier | None:
+@contextmanager
+def _verifying(key: str | Path | None) -> Iterator[Verifier | None]:
+    """Yield the key's verifier. With one, an unreadable manifest is a failed verification."""
     # An empty key, as from an unset shell variable, must fail instead of skipping the check.
-    return None if key is None else Verifier(key)
+    if key is None:
+        yield None
+        return
+    try:
+        yield Verifier(key)
+    except Unreadable as error:
+        raise Rejected(f"The release does not verify with {key}. {error}") from None
 
 
 def _select(registry: Registry, selector: str) -> Version:
@@ -55,7 +65,7 @@ def _select(registry: Registry, selector: str) -> Version:
     version = known[-1] if selector == "latest" else named[0]
     if version.problem:
         which = "" if selector == version.label else f" is {version.label}, which"
-        error = Rejected if version.problem == MANIFEST_CHANGED else BadInput
+        error = Rejected if version.problem == MANIFEST_CHANGED else Unreadable
         raise error(
             f"{registry.reference(selector)}{which} can't be used: {version.problem.rstrip('.')}. "
             "Publish it again, or use another version."
@@ -68,11 +78,11 @@ def pull(reference: str, out: str | Path, *, verify: str | Path | None = None) -
 
     With the public key `verify`, its signature is checked before any weights are downloaded.
     """
-    verifier = _verifier(verify)
-    registry, selector = for_reference(reference)
-    version = _select(registry, selector)
-    with signed_manifest(registry, version, verifier) as stored:
-        return download(registry, version, stored, Path(out))
+    with _verifying(verify) as verifier:
+        registry, selector = for_reference(reference)
+        version = _select(registry, selector)
+        with signed_manifest(registry, version, verifier) as stored:
+            return download(registry, version, stored, Path(out))
 
 
 def _is_on_disk(given: str | Path) -> bool:
@@ -84,43 +94,51 @@ def _is_on_disk(given: str | Path) -> bool:
     )
 
 
+def _open_on_disk(given: str | Path) -> Release:
+    try:
+        return open_release(given)
+    except BadInput as error:
+        if Path(given).exists():
+            raise Unreadable(str(error)) from None
+        raise
+
+
 def release_of(given: str | Path, *, verify: str | Path | None = None) -> Release:
     """The release at a manifest's path or a reference. A remote one is pulled into the cache.
 
     With the public key `verify`, its signature and all its files are checked.
     """
-    verifier = _verifier(verify)
-    if _is_on_disk(given):
-        release = open_release(given)
-    else:
-        registry, selector = for_reference(str(given))
-        version = _select(registry, selector)
-        if not isinstance(registry, Local):
-            with signed_manifest(registry, version, verifier) as stored:
-                return cached(registry, version, stored)
-        release = open_release(registry.folder / version.label)
-    if verifier:
-        verifier.verify(release, str(given))
-        release.verify()
-    return release
+    with _verifying(verify) as verifier:
+        location = given
+        if not _is_on_disk(given):
+            registry, selector = for_reference(str(given))
+            version = _select(registry, selector)
+            if not isinstance(registry, Local):
+                with signed_manifest(registry, version, verifier) as stored:
+                    return cached(registry, version, stored)
+            location = registry.folder / version.label
+        release = _open_on_disk(location)
+        if verifier:
+            verifier.verify(release, str(given))
+            release.verify()
+        return release
 
 
 def manifest_of(given: str | Path, *, verify: str | Path | None = None) -> Manifest:
     """As `release_of`, but no weights are downloaded or read."""
-    verifier = _verifier(verify)
-    if _is_on_disk(given):
-        release = open_release(given)
+    with _verifying(verify) as verifier:
+        if _is_on_disk(given):
+            release = _open_on_disk(given)
+            if verifier:
+                verifier.verify(release, str(given))
+            return release.manifest
+        registry, selector = for_reference(str(given))
+        version = _select(registry, selector)
         if verifier:
-            verifier.verify(release, str(given))
-        return release.manifest
-    registry, selector = for_reference(str(given))
-    version = _select(registry, selector)
-    with (
-        signed_manifest(registry, version, verifier)
-        if verifier
-        else stored_manifest(registry, version)
-    ) as stored:
-        return stored.manifest
+            with signed_manifest(registry, version, verifier) as stored:
+                return stored.manifest
+        with stored_manifest(registry, version) as stored:
+            return stored.manifest
 
 
 def versions(target: str | Path) -> dict[str, list[Version]]:

@@ -148,7 +148,7 @@ def _read_key(path: Path) -> bytes:
 
 
 def is_signature_of(signature: bytes, manifest: Path) -> bool:
-    """Whether a signature names this manifest. That needs no key, and proves nothing of who signed."""
+    """Whether a signature names this manifest. It doesn't show who signed: that takes a key."""
     try:
         statement = json.loads(base64.b64decode(json.loads(signature)["dsseEnvelope"]["payload"]))
         signed = {file["name"]: file["digest"] for file in statement["predicate"]["resources"]}

@@ -78,7 +78,8 @@ def _repair(registry: Registry, version: Version, release: Release) -> list[str]
                 "Remove them from the registry's storage, and publish again."
             )
     if isinstance(registry, Local):
-        if added := open_release(registry.folder / version.label).unlisted_files():
+        added = open_release(registry.folder / version.label).unlisted_files()
+        if added:
             raise Rejected(
                 f"{called} holds files that its manifest doesn't list: {some(added)}. Remove them."
             )

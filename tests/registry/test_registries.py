@@ -12,7 +12,7 @@ from pipeline.errors import BadInput, EnvironmentFailure, Rejected
 from pipeline.registry import check_access, promote, publish, pull, release_of, versions
 from pipeline.registry.address import for_reference
 from pipeline.tether import free_port
-from tests.releases import release_in
+from tests.releases import overwrite, release_in
 from tests.servers import dropping
 
 
@@ -161,3 +161,14 @@ def test_a_registry_that_is_down_is_an_environment_failure(tmp_path, tuneship):
     release = release_in(tmp_path / "release")
     done = tuneship("publish", release.path, f"oci://127.0.0.1:{free_port()}/acme/bot", code=4)
     assert "Connection refused" in done.stderr
+
+
+@pytest.mark.parametrize("path", ["bf16/model.safetensors", "manifest.json"])
+def test_a_damaged_copy_in_the_pull_cache_is_pulled_again(oci_server, tmp_path, monkeypatch, path):
+    monkeypatch.setenv("TUNESHIP_CACHE", str(tmp_path / "cache"))
+    release = release_in(tmp_path / "release")
+    reference = publish(release.path, f"oci://{oci_server}/acme/cached").reference
+    overwrite(release_of(reference).folder / path, b"{}")
+    assert (release_of(reference).folder / path).read_bytes() == (
+        release.folder / path
+    ).read_bytes()

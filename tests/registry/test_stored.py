@@ -32,3 +32,10 @@ def test_a_later_format_is_refused(stored):
     (stored / "aliases.json").write_text('{"format_version": 2}')
     with pytest.raises(BadInput, match="Upgrade"):
         versions(stored)
+
+
+def test_recorded_versions_open(stored, tmp_path):
+    recorded = f'{{"format_version": 1, "versions": {{"v1": "{DIGEST}", "v7": ""}}}}'
+    (stored / "versions.json").write_text(recorded)
+    assert manifest_of(f"{stored}@production").name == "colours"
+    assert publish(release_in(tmp_path / "new").path, stored.parent).reference == f"{stored}@v8"
