@@ -31,7 +31,11 @@ class Rule:
 
     def found(self, message: str, **values: Any) -> Finding:
         return Finding(
-            rule=self.name, severity=self.severity, message=redact(message), fix=self.fix, values=values
+            rule=self.name,
+            severity=self.severity,
+            message=redact(message),
+            fix=self.fix,
+            values=values,
         )
 
 

@@ -46,6 +46,7 @@ _QUERY_VALUE = re.compile(r"(?<=[?&;#])(?P<name>[\w.%-]+=)?(?P<value>[^&#;\s'\"]
 _RELATIVE_URL = re.compile(r"(?<=url: )/\S+")  # as urllib3 quotes a failed request
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _USUAL_SEGMENT = re.compile(r"|v\d+|api|traces|metrics|logs|accounts|workspaces")
+_PATH_OR_NUMBER = re.compile(r"(/[a-z0-9_.:-]+){2,}/?|[\d.]+\.\d+")
 
 _remembered: set[tuple[str, str]] = set()
 
@@ -139,6 +140,11 @@ def remember(name: str, value: str) -> None:
     _remembered.add((name, value))
 
 
+def _may_be_path_token(segment: str) -> bool:
+    is_word = len(segment) < 8 or not re.search(r"[\dA-Z]", segment)
+    return not is_word and not _DIGEST.fullmatch(segment)
+
+
 def _secrets_in_address(address: str, with_path: bool) -> Iterator[str]:
     address = address if "://" in address else f"http://{address}"  # as a proxy may be given
     unbroken = re.sub(r"[\s\"<>]", lambda found: quote(found[0]), address)
@@ -147,17 +153,17 @@ def _secrets_in_address(address: str, with_path: bool) -> Iterator[str]:
             password = part.partition(":")[2]
             # A parser that stops at an unescaped / or @ quotes a piece of the password.
             yield from (part, password, unquote(password), *re.split(r"[/@#?:]", password))
-        elif kind == "query" or (with_path and re.search(r"[\dA-Z]", part) and len(part) >= 8):
-            if not _DIGEST.fullmatch(part) or kind == "query":
-                yield from (part, unquote(part))
+        elif kind == "query" or (with_path and _may_be_path_token(part)):
+            yield from (part, unquote(part))
 
 
 def _secrets_in(name: str, value: str, with_path: bool) -> Iterator[str]:
     is_address = _ADDRESS_NAME.search(name) and re.search("://|@", value)
     if is_address or "://" in value:
         yield from _secrets_in_address(value, with_path)
-    is_path = value.startswith(("/", "./")) and os.path.exists(value.partition(":")[0])
-    if is_address or is_path or re.fullmatch(r"(/[a-z0-9_.:-]+){2,}/?|\$\{\w+\}|[\d.]+\.\d+", value):
+    if is_address or _PATH_OR_NUMBER.fullmatch(value) or value == f"${{{name}}}":
+        return
+    if value.startswith(("/", "./")) and os.access(value.partition(":")[0], os.F_OK):
         return
     yield value
     if "://" not in value:  # a header or a list of pairs may be quoted in part

@@ -40,7 +40,10 @@ def nothing_remembered(monkeypatch):
         ("https://host/a?X-Amz-Signature=ab&x=abcdefg", "https://host/a?X-Amz-Signature=***&x=***"),
         ("https://host/#access_token=abc", "https://host/#access_token=***"),
         ("https://host/hooks/T0a1B2c3D4e5F6g7H8/x", "https://host/hooks/***/x"),
-        ("exceeded with url: /api?code=abcdefgh (Caused", "exceeded with url: /api?code=*** (Caused"),
+        (
+            "exceeded with url: /api?code=abcdefgh (Caused",
+            "exceeded with url: /api?code=*** (Caused",
+        ),
         ("Authorization: Basic dXNlcjpwdw==", "Authorization: Basic ***"),
         ("{'api_key': 'abc'} PGPASSWORD=abc", "{'api_key': '***'} PGPASSWORD=***"),
     ],

@@ -73,5 +73,5 @@ class _RedactingFlow(Flow[P, R]):
 
 
 def redacting_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    """Prefect's `flow` decorator, but the server stores `recipe` and `overrides` without secrets."""
+    """Prefect's `flow` decorator, but `recipe` and `overrides` are stored without secrets."""
     return lambda function: _RedactingFlow(function, **options)

@@ -58,6 +58,8 @@ def test_flow_parameters_are_stored_without_secrets():
         pass
 
     recipe = LEAST | {"Engine": {"env": {"A": "zq"}}}
-    stored = example.serialize_parameters({"recipe": recipe, "overrides": ["engine={env: {B: zq}}"]})
+    stored = example.serialize_parameters(
+        {"recipe": recipe, "overrides": ["engine={env: {B: zq}}"]}
+    )
     assert stored["recipe"] == LEAST | {"Engine": {"env": {"A": "${A}"}}}
     assert stored["overrides"] == ['engine={"env": {"B": "${B}"}}']
