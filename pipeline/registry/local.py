@@ -100,7 +100,8 @@ class Local(Registry):
         try:
             digest = manifest_digest(self.folder / label / MANIFEST)
         except BadInput as error:
-            return recorded, f"its manifest is unreadable ({str(error).rstrip('.')})"
+            cause = str(error).replace(f"{self.folder}/", "").rstrip(".")
+            return recorded, f"its manifest is unreadable ({cause})"
         if recorded and digest != recorded:
             return recorded, MANIFEST_CHANGED
         return digest, None

@@ -38,10 +38,8 @@ def add_release(release: Release, registry: Registry, signer: Signer | None = No
     digest, restored = release.digest, []
     with registry.explained():
         same = [one for one in registry.versions() if one.digest == digest]
-        if not isinstance(registry, Local):  # only a folder can mend an unreadable version
-            same = [one for one in same if not one.problem]
         if same:
-            version = same[0]
+            version = next((one for one in same if not one.problem), same[0])
             restored = _repair(registry, version, release)
         else:
             version = Version(label=registry.add(release), digest=digest)
@@ -66,7 +64,7 @@ def _repair(registry: Registry, version: Version, release: Release) -> list[str]
     """Upload a version's missing or damaged files again. Returns their paths."""
     called, files = registry.reference(version.label), release.manifest.files
     damaged = registry.damaged_files(version.label, files)
-    if not _has_intact_manifest(registry, version):
+    if version.problem or not _has_intact_manifest(registry, version):
         damaged.append(MANIFEST)
     if damaged:
         progress.log.warning("Restoring missing or damaged files of %s: %s", called, some(damaged))
