@@ -2,15 +2,19 @@
 
 import os
 import re
+import subprocess
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 import pynvml
 
 from pipeline import host
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.record import Record
 
 GIB = 2**30
@@ -55,6 +59,16 @@ _CARDS = {
     "B200": (100, 183359, 8000, 2250),
 }
 CUSTOM_EXAMPLE = "sm=8.6,memory=48,bandwidth=768,tflops=155"
+# Run in a process of its own, since CUDA reads its variables once and doesn't survive a fork.
+_LIST_CUDA_DEVICES = """
+import ctypes, uuid
+cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+cuda.cuInit(0)
+cuda.cuDeviceGetCount(ctypes.byref(count))
+for device in range(count.value):
+    cuda.cuDeviceGetUuid(raw, device)
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
 
 
 def _words(name: str) -> set[str]:
@@ -65,7 +79,7 @@ def _words(name: str) -> set[str]:
 def known_card(name: str) -> Device | None:
     """Recognise `4090`, `rtx-4090` and `NVIDIA GeForce RTX 4090` alike."""
     matches = [card for card in _CARDS if _words(card) <= _words(name)]
-    if not matches or _words(name) & {"laptop", "ti", "nvl"}:
+    if not matches or _words(name) & {"laptop", "ti", "nvl", "mig"}:
         return None
     card = max(matches, key=len)
     capability, memory, bandwidth, tflops = _CARDS[card]
@@ -117,50 +131,144 @@ def local_cpu() -> Device:
     return Device(name="CPU", capability=0, memory_bytes=host.total_memory(), avx512=avx512)
 
 
-def _visible_gpus() -> list[object]:
+@contextmanager
+def _reading_nvml() -> Iterator[None]:
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        raise EnvironmentFailure(
+            f"NVIDIA's driver can't describe the GPU: {error}. See what nvidia-smi says, or "
+            "choose another GPU with CUDA_VISIBLE_DEVICES."
+        ) from None
+
+
+def _cards() -> list[object]:
+    """NVML's handles of the cards that this process may use, in the order of the PCI bus."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return []
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return handles
-    return [
-        handle
-        for wanted in filter(None, map(str.strip, chosen.split(",")))
-        for index, handle in enumerate(handles)
-        if wanted == str(index) or pynvml.nvmlDeviceGetUUID(handle).startswith(wanted)
-    ]
+    cards = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError_NoPermission):  # another job's, which CUDA skips too
+            cards.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+    return cards
 
 
-def gpu_ids() -> list[str]:
-    return [pynvml.nvmlDeviceGetUUID(handle) for handle in _visible_gpus()]
+def _are_mixed(cards: list[object]) -> bool:
+    return len({pynvml.nvmlDeviceGetName(card) for card in cards}) > 1
 
 
+@cache
+def _fastest_first() -> list[str]:
+    """The cards' UUIDs in CUDA's default order, which only CUDA knows."""
+    env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+    command = [sys.executable, "-I", "-S", "-c", _LIST_CUDA_DEVICES]
+    env["CUDA_DEVICE_ORDER"] = "FASTEST_FIRST"
+    return subprocess.run(command, env=env, capture_output=True, text=True).stdout.split()
+
+
+def _is_slice(gpu: object) -> bool:
+    return str(pynvml.nvmlDeviceGetUUID(gpu)).startswith("MIG-")
+
+
+def _slices(card: object) -> list[object]:
+    """The MIG slices of a card. A whole card has none."""
+    slices = []
+    with suppress(pynvml.NVMLError):  # most cards have no MIG
+        if pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+                with suppress(pynvml.NVMLError):  # an empty place, or another job's slice
+                    slices.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+    return slices
+
+
+def _named(entry: str, cards: list[object]) -> object | None:
+    """What one entry of CUDA_VISIBLE_DEVICES names: an index, or the start of one UUID."""
+    if entry.isdecimal():
+        return cards[int(entry)] if int(entry) < len(cards) else None
+    if not entry.startswith(("GPU-", "MIG-")):
+        return None
+    gpus = [gpu for card in cards for gpu in (card, *_slices(card))]
+    matches = [gpu for gpu in gpus if pynvml.nvmlDeviceGetUUID(gpu).startswith(entry)]
+    return matches[0] if len(matches) == 1 else None
+
+
+@_reading_nvml()
+def _visible_gpus(env: Mapping[str, str] = os.environ) -> list[object]:
+    """NVML's handles of the GPUs that CUDA shows a process with `env`, in CUDA's order."""
+    gpus = cards = _cards()
+    if _are_mixed(cards) and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        rank = {uuid: place for place, uuid in enumerate(_fastest_first())}
+        cards.sort(key=lambda card: rank.get(pynvml.nvmlDeviceGetUUID(card), len(rank)))
+    if (chosen := env.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = []
+        for entry in chosen.split(","):
+            if (gpu := _named(entry.strip(), cards)) is None:
+                break  # as CUDA does at the first invalid entry
+            gpus.append(gpu)
+    # A process gets one MIG slice, and no whole card beside it.
+    slices = [one for gpu in gpus for one in ([gpu] if _is_slice(gpu) else _slices(gpu))]
+    return slices[:1] or gpus
+
+
+@_reading_nvml()
+def gpu_ids(env: Mapping[str, str] = os.environ) -> list[str]:
+    return [pynvml.nvmlDeviceGetUUID(gpu) for gpu in _visible_gpus(env)]
+
+
+@_reading_nvml()
+def gpu_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """The same choice of GPUs as in `env`, numbered so that CUDA and NVML agree on it.
+
+    vLLM too takes CUDA's numbers for NVML's, and among unlike cards they differ.
+    """
+    if not _are_mixed(cards := _cards()):
+        return {}
+    by_bus, chosen = [pynvml.nvmlDeviceGetUUID(card) for card in cards], gpu_ids(env)
+    numbers = [str(by_bus.index(uuid)) if uuid in by_bus else uuid for uuid in chosen]
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(numbers)}
+
+
+def _memory(gpu: object) -> tuple[int, int]:
+    """Total and free bytes."""
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu)
+    except pynvml.NVMLError_NotSupported:  # unified memory, as on GB10
+        return host.total_memory(), host.free_memory()
+    return int(memory.total), int(memory.free)
+
+
+def _describe(gpu: object) -> Device:
+    card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(gpu) if _is_slice(gpu) else gpu
+    name, memory = pynvml.nvmlDeviceGetName(gpu), _memory(gpu)[0]
+    if _is_slice(gpu) and "mig" not in _words(name):  # never the whole card's name or speeds
+        name = f"{name} MIG {memory / GIB:.0f}gb"
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+    found = {"capability": major * 10 + minor, "memory_bytes": memory}
+    known = known_card(name)
+    return known.model_copy(update=found) if known else Device(name=name, **found)
+
+
+@_reading_nvml()
 def this_machine() -> Machine:
     gpus = _visible_gpus()
     if not gpus:
         return Machine(device=local_cpu())
-    name = pynvml.nvmlDeviceGetName(gpus[0])
-    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(gpus[0])
-    found = {
-        "capability": major * 10 + minor,
-        "memory_bytes": pynvml.nvmlDeviceGetMemoryInfo(gpus[0]).total,
-    }
-    card = known_card(name)
+    # vLLM takes GPUs from the first on, so only the like cards in front count.
+    alike = [n for n in range(1, len(gpus) + 1) if not _are_mixed(gpus[:n])]
     return Machine(
-        device=card.model_copy(update=found) if card else Device(name=name, **found),
-        count=len(gpus),
+        device=_describe(gpus[0]),
+        count=max(alike),
         driver=pynvml.nvmlSystemGetDriverVersion(),
         cuda=pynvml.nvmlSystemGetCudaDriverVersion(),
     )
 
 
+@_reading_nvml()
 def free_bytes(device: Device) -> int:
     """Memory that is free right now on this machine's `device`."""
-    if device.is_cpu:
-        return host.free_memory()
-    return int(pynvml.nvmlDeviceGetMemoryInfo(_visible_gpus()[0]).free)
+    return host.free_memory() if device.is_cpu else _memory(_visible_gpus()[0])[1]
 
 
 def other_users(device: Device) -> str | None:
@@ -174,7 +282,7 @@ def other_users(device: Device) -> str | None:
             if (busy := pynvml.nvmlDeviceGetUtilizationRates(handle).gpu) > 10:
                 time.sleep(1.2)  # it is the last second's, which may be a step that has just ended
                 busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-        except pynvml.NVMLError:  # a MIG slice reports neither
+        except pynvml.NVMLError:  # a MIG slice has no utilization, and GB10 no memory
             continue
         if held > 1.5 * GIB or busy > 10:
             return f"Other processes hold {held / GIB:.1f} GiB of the GPU, which is {busy}% busy"
