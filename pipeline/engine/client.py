@@ -55,3 +55,13 @@ class Endpoint:
             return any(entry["id"] == self.model for entry in listed)
         except (EnvironmentFailure, ValueError, KeyError, TypeError):
             return False
+
+    def requires_key(self) -> bool:
+        """Whether a request with no key is refused. No answer, or another error, is no proof."""
+        try:
+            _DIRECT.open(f"{self.url}/v1/models", timeout=30).close()
+        except urllib.error.HTTPError as error:
+            return error.code in (401, 403)
+        except (OSError, HTTPException):
+            pass
+        return False

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +16,13 @@ from typing import Any, Literal
 from packaging.version import Version
 
 from pipeline import progress
-from pipeline.engine import install
+from pipeline.engine import container, install
+from pipeline.engine.compilers import require_c_compiler
 from pipeline.engine.logs import failure_cause
+from pipeline.engine.toolchain import Toolchain, check_toolchain
 from pipeline.engine.versions import CPU_VERSION, GPU_VERSION, NEWEST, OLDEST, TESTED
-from pipeline.errors import EnvironmentFailure
-from pipeline.hardware import Machine
+from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.hardware import Machine, gpu_ids
 from pipeline.record import Record
 from pipeline.tether import Tethered
 
@@ -34,6 +37,7 @@ class Engine(Record):
     command: tuple[str, ...]
     version: str
     origin: Origin
+    toolchain: Toolchain = Toolchain()
 
     @property
     def release(self) -> str:
@@ -50,11 +54,13 @@ class Engine(Record):
         return [word.replace("{model}", str(model)) for word in self.command]
 
     def environment(self) -> dict[str, str]:
-        if self.origin != "installed":
-            return dict(os.environ)
-        tools = Path(self.command[0]).parent  # its compilers look for ninja on PATH
-        path = os.pathsep.join([str(tools), os.environ.get("PATH", os.defpath)])
-        return install.without_python_paths() | {"PATH": path}
+        """Its compilers look on PATH for the ninja that was installed beside it."""
+        tools, path = Path(self.command[0]).parent, os.environ.get("PATH", os.defpath)
+        if self.origin == "installed":
+            return install.without_python_paths() | {"PATH": f"{tools}{os.pathsep}{path}"}
+        if tools.is_absolute() and (tools / "ninja").exists():
+            return dict(os.environ) | {"PATH": f"{path}{os.pathsep}{tools}"}
+        return dict(os.environ)
 
 
 def _ask(command: Sequence[str], origin: Origin) -> Engine:
@@ -142,6 +148,24 @@ def check_engine(engine: Engine, machine: Machine) -> None:
         )
 
 
+def _check_same_gpus(command: Sequence[str], machine: Machine, env: Mapping[str, str]) -> None:
+    """Figures are labelled with the GPU that this process sees, so vLLM must use that one."""
+    if machine.device.is_cpu:
+        return
+    if gpu_ids({**os.environ, **env})[: machine.count] != gpu_ids()[: machine.count]:
+        raise BadInput(
+            "engine.env gives vLLM other GPUs than tuneship sees. Take CUDA_VISIBLE_DEVICES and "
+            "CUDA_DEVICE_ORDER out of it, and set them for the tuneship command."
+        )
+    choice = container.chosen_gpus(command)
+    if choice and "CUDA_VISIBLE_DEVICES" not in os.environ and len(gpu_ids()) > machine.count:
+        progress.log.warning(
+            "The container chooses its own GPUs (%s), while tuneship describes and watches the "
+            "first. Give it all GPUs, and choose with CUDA_VISIBLE_DEVICES.",
+            choice,
+        )
+
+
 def would_install(command: Sequence[str] | None, machine: Machine) -> bool:
     return not _given(command) and not install.finished_mark(machine.device.is_cpu).exists()
 
@@ -152,14 +176,25 @@ def find_engine(
     env: Mapping[str, str] | None = None,
     flags: Mapping[str, Any] | None = None,
 ) -> Engine:
-    """The named command, else the one on PATH, else a pinned one."""
+    """The named command, else the one on PATH, else a pinned one, checked for this machine.
+
+    `env` and `flags` are what it will be started with. They decide which compilers it needs.
+    """
+    env, flags = env or {}, flags or {}
+    _check_same_gpus(command or (), machine, env)
     if given := _given(command):
         engine = ahead.result() if (ahead := _answers.get(given)) else _ask(*given)
     else:
         cpu = machine.device.is_cpu
         _check_driver(machine, GPU_VERSION, "installed")
+        if not cpu and would_install(command, machine):  # before 5 GB are fetched
+            require_c_compiler(sys.executable, {**os.environ, **env})
         version = CPU_VERSION if cpu else GPU_VERSION
         program = str(install.installed_vllm(cpu))
         engine = Engine(command=(program,), version=version, origin="installed")
     check_engine(engine, machine)
-    return engine
+    if container.is_container(engine.command):
+        return engine  # it brings its own compilers
+    variables = {**engine.environment(), **env}
+    toolchain = check_toolchain(engine.command, machine.device, variables, flags)
+    return engine.model_copy(update={"toolchain": toolchain})

@@ -11,11 +11,13 @@ from typing import Any, Self
 
 import psutil
 
+from pipeline.engine import container
 from pipeline.engine.client import Endpoint
 from pipeline.engine.find import Engine
 from pipeline.engine.flags import arguments
 from pipeline.engine.logs import Startup, failure_cause, read_startup
 from pipeline.errors import EnvironmentFailure
+from pipeline.hardware import gpu_ids, gpu_variables
 from pipeline.tether import Tethered, free_port
 
 LOOPBACK = "127.0.0.1"
@@ -45,21 +47,36 @@ def _claimable(host: str, port: int) -> int:
     return port
 
 
+def _environment(engine: Engine, launch: Launch, private: bool) -> tuple[dict[str, str], set[str]]:
+    """The server's variables, and the names of those that a container must be handed."""
+    inherited = UNLESS_SET | engine.environment()
+    ours = {**launch.env, "VLLM_LOGGING_COLOR": "0"}
+    ours |= engine.toolchain.fallback_env(inherited | ours)
+    ours |= gpu_variables(inherited | ours)
+    if private:
+        ours["VLLM_LOGGING_LEVEL"] = "INFO"
+    env = inherited | ours
+    if private:
+        env.pop("VLLM_API_KEY", None)
+    if container.takes_variables(engine.command) and "CUDA_VISIBLE_DEVICES" in env:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids(env))  # a container numbers GPUs anew
+    return env, {*UNLESS_SET, *ours, "VLLM_API_KEY", "CUDA_VISIBLE_DEVICES"} & set(env)
+
+
 class Server:
     """Starts at once. With no `host` it is one for measuring: private, on loopback."""
 
     def __init__(
         self, engine: Engine, launch: Launch, log: Path, host: str | None = None, port: int = 0
     ) -> None:
-        env = UNLESS_SET | engine.environment() | dict(launch.env) | {"VLLM_LOGGING_COLOR": "0"}
-        if host is None:
-            env.pop("VLLM_API_KEY", None)
-            env["VLLM_LOGGING_LEVEL"] = "INFO"
+        env, handed_on = _environment(engine, launch, private=host is None)
         host = host or LOOPBACK
         port = _claimable(host, port) if port else free_port()
         ours = {"served-model-name": launch.name, "host": host, "port": port}
         model = launch.model.absolute()
-        command = [*engine.argv(model), "serve", str(model), *arguments({**launch.flags, **ours})]
+        flags = {**launch.flags, **engine.toolchain.fallback_flags(launch.flags), **ours}
+        program = container.with_variables(engine.argv(model), handed_on)
+        command = [*program, "serve", str(model), *arguments(flags)]
         reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         address = f"[{reachable}]" if ":" in reachable else reachable
         self.endpoint = Endpoint(f"http://{address}:{port}", launch.name, env.get("VLLM_API_KEY"))
@@ -94,6 +111,13 @@ class Server:
                     f"it is only slow (log: {self.process.log})"
                 )
             time.sleep(0.25)
+        if self.endpoint.api_key and not self.endpoint.requires_key():
+            self.stop()
+            raise EnvironmentFailure(
+                "VLLM_API_KEY is set, but vLLM did not refuse a request without the key, so it "
+                "was stopped. Make the engine's command pass the variable on, as "
+                "`docker run -e VLLM_API_KEY` and `sudo --preserve-env` do."
+            )
         return read_startup(self.process.output())
 
     def wait_idle(self) -> None:

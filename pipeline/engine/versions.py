@@ -4,12 +4,13 @@ from packaging.version import InvalidVersion, Version
 
 from pipeline.errors import BadInput
 
-OLDEST, NEWEST = Version("0.26"), Version("0.35")
+OLDEST, NEWEST = Version("0.26"), Version("0.36")
 GPU_VERSION = "0.26.0"
 CPU_VERSION = "0.32.0+cpu"
 TESTED = (GPU_VERSION, CPU_VERSION)
 
 ACT_ORDER_REMOVED = Version("0.32")
+KV_CACHE_FILLS_THE_GPU = Version("0.35")  # before, gpu-memory-utilization defaults to 0.92
 
 
 def target_version(given: str | None, cpu: bool = False) -> str:

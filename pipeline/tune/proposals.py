@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from pipeline.checkpoint.layout import read_layout
-from pipeline.engine.versions import NEWEST
+from pipeline.engine.versions import KV_CACHE_FILLS_THE_GPU
 from pipeline.manifest import Flag
 from pipeline.plan import Setup, plan_for
 from pipeline.plan.memory import batch_defaults, prefill_floor
@@ -33,7 +33,8 @@ def _flag(name: str, value: object, reason: str) -> list[Flag]:
 
 def _fp8_kv(course: Course, entry: str, why: str) -> Iterator[list[Flag]]:
     has_scales = course.entries[entry].config.get("quantization_config", {}).get("kv_cache_scheme")
-    if course.machine.device.capability >= 80 and not has_scales:
+    can_attend = course.engine.toolchain.serves_fp8_cache
+    if course.machine.device.capability >= 80 and can_attend and not has_scales:
         yield _flag("kv-cache-dtype", "fp8", f"{why} An FP8 cache halves it.")
 
 
@@ -149,7 +150,8 @@ def _by_measurement(course: Course, leader: Outcome) -> Iterator[list[Flag]]:
     if any(side.preemptions for side in sides):
         why = "Requests were preempted for want of KV cache."
         yield from _fp8_kv(course, name, why)
-        if not device.is_cpu and not course.max_bytes and Version(course.engine.release) < NEWEST:
+        leaves_room = Version(course.engine.release) < KV_CACHE_FILLS_THE_GPU
+        if not device.is_cpu and not course.max_bytes and leaves_room:
             yield _flag("gpu-memory-utilization", 0.95, why)
     elif not _is_light(course) and lengths.mean >= 512 and device.capability >= 89:
         yield from _fp8_kv(course, name, "Each step of a large batch reads the whole KV cache.")

@@ -88,12 +88,20 @@ def flags_of(course: Course, trial: Trial) -> list[Flag]:
         for name, value in course.recipe.engine.flags.items()
     ]
     flags = [*_necessary(course, trial), *trial.tuned, *pinned]
-    return [flag for flag in {flag.name: flag for flag in flags}.values() if flag.value is not None]
+    chosen = {flag.name: flag for flag in flags}
+    values = {name: flag.value for name, flag in chosen.items()}
+    for name, value in course.engine.toolchain.fallback_flags(values).items():
+        why = "FlashInfer's attention needs nvcc, which the measuring host lacked."
+        chosen[name] = Flag(name=name, value=value, reason=why)
+    return [flag for flag in chosen.values() if flag.value is not None]
 
 
 def env_of(course: Course, trial: Trial) -> dict[str, str]:
+    """It names what was switched off for want of a compiler, so a release is served as measured."""
+    engine, given = course.engine, course.recipe.engine.env
+    env = given | engine.toolchain.fallback_env(engine.environment() | given)
     if not course.machine.device.is_cpu:
-        return dict(course.recipe.engine.env)
+        return env
     pool = kv_pool_bytes(course, course.entries[trial.entry]) or 4 * GIB
     pool = min(pool, course.machine.device.memory_bytes // 4)
-    return {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(pool / GIB))} | course.recipe.engine.env
+    return {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(pool / GIB))} | env

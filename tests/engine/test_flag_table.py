@@ -26,3 +26,9 @@ def test_a_recipes_flags_are_held_to_it(flags, cause):
     refuse_invalid_flags({"enable-prefix-caching": False, "max-num-seqs": 4}, "0.26.0")
     with pytest.raises(BadInput, match=cause):
         refuse_invalid_flags(flags, "0.26.0")
+
+
+def test_a_flag_that_is_new_in_a_release_is_refused_before_it():
+    refuse_invalid_flags({"enable-prefill-hold": True}, "0.36.0")
+    with pytest.raises(BadInput, match="has no flag --enable-prefill-hold"):
+        refuse_invalid_flags({"enable-prefill-hold": True}, "0.35.0")
