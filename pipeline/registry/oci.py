@@ -5,27 +5,41 @@ its content: sha- and the start of its manifest's digest.
 """
 
 import hashlib
+import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
-from urllib.parse import urljoin
 
 from pipeline import progress
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.files import FileDigest, digest_file
 from pipeline.manifest import MANIFEST, Release
 from pipeline.registry.kind import Registry, Version
+from pipeline.registry.oci_blobs import Blobs
+from pipeline.registry.oci_images import IMAGE, Image, Images, UnreadableImage
 from pipeline.registry.oci_session import Session
 
-IMAGE = "application/vnd.oci.image.manifest.v1+json"
 MODEL = "application/vnd.cncf.model.{}"
+SIGSTORE_BUNDLE = "application/vnd.dev.sigstore.bundle.v0.3+json"
+EMPTY_CONFIG = "application/vnd.oci.empty.v1+json"
 PATH = "org.cncf.model.filepath"
+TITLE = "org.opencontainers.image.title"
 CREATED = "org.opencontainers.image.created"
 RELEASE = "tuneship.manifest.digest"
 LABEL = re.compile(r"sha-[0-9a-f]{12}")
+SIGNATURE_SUFFIX = ".sig"  # neither a label nor an alias may hold a dot
+SIGNATURE_FILE = "model.sig"
+MAX_SIGNATURE_BYTES = 16 * 2**20
+LAYER_LIMITS = {
+    "ghcr.io": 10 * 10**9,
+    "*.dkr.ecr.*.amazonaws.com": 52_000 * 2**20,
+    "*.azurecr.io": 195 * 2**30,
+}
 
 
 def _media_type(path: str) -> str:
@@ -44,69 +58,83 @@ def _descriptor(media_type: str, file: FileDigest) -> dict[str, Any]:
     return {"mediaType": media_type, "digest": f"sha256:{file.sha256}", "size": file.size}
 
 
+def _layers(image: Image) -> dict[str, FileDigest]:
+    """The image's files, by path."""
+    return {
+        layer.annotations[PATH]: FileDigest(sha256=layer.digest[-64:], size=layer.size)
+        for layer in image.layers
+        if PATH in layer.annotations and re.fullmatch(r"sha256:[0-9a-f]{64}", layer.digest)
+    }
+
+
+def _files(release: Release) -> dict[str, FileDigest]:
+    return release.manifest.files | {MANIFEST: digest_file(release.path)}
+
+
 class Oci(Registry):
+    """The versions of one model, as the tags of one repository."""
+
     failures = (OSError, ValueError)  # requests' errors are OSErrors
 
     def __init__(self, place: str) -> None:
         self.address, self.api = f"oci://{place}", Session(*place.split("/", 1))
+        self.blobs, self.images = Blobs(self.api), Images(self.api)
 
-    def _image(self, tag: str) -> bytes:
-        return bytes(
-            self.api.call("GET", f"manifests/{tag}", headers={"Accept": f"{IMAGE}, */*"}).content
-        )
+    def _refuse_large_layer(self, size: int) -> None:
+        for hosts, limit in LAYER_LIMITS.items():
+            if fnmatch(self.api.host.partition(":")[0], hosts) and size > limit:
+                raise BadInput(
+                    f"{self.api.host} takes files of up to {limit / 1e9:.1f} GB, and the release "
+                    f"has one of {size / 1e9:.1f} GB. Save the model in smaller shards, or "
+                    "publish to another registry."
+                )
 
-    def _tag(self, tag: str, image: bytes) -> None:
-        self.api.call("PUT", f"manifests/{tag}", data=image, headers={"Content-Type": IMAGE})
-
-    def _tags(self) -> Iterator[str]:
-        page: str | None = "tags/list"
-        while page and (answer := self.api.call("GET", page, missing_ok=True)).ok:
-            yield from answer.json().get("tags") or ()
-            page = answer.links.get("next", {}).get("url")
-
-    def _open_upload(self) -> str:
-        answer = self.api.call("POST", "blobs/uploads/")
-        return str(urljoin(answer.url, answer.headers["Location"]))
-
-    def _upload(self, file: FileDigest, content: Any) -> None:
-        if not self.api.call("HEAD", f"blobs/sha256:{file.sha256}", missing_ok=True).ok:
-            headers = {"Content-Type": "application/octet-stream"}
-            params = {"digest": f"sha256:{file.sha256}"}
-            self.api.call(
-                "PUT",
-                self._open_upload(),
-                params=params,
-                data=content if file.size else b"",
-                headers=headers,
-            )
-
-    def check(self) -> None:
-        self._open_upload()  # registries drop an upload that is never finished
+    def check(self, largest_file: int = 0) -> None:
+        self._refuse_large_layer(largest_file)
+        self.blobs.open_upload()  # registries drop an upload that is never finished
 
     def versions(self) -> list[Version]:
-        notes = {tag: json.loads(self._image(tag)).get("annotations") or {} for tag in self._tags()}
+        """Those that can't be read come first, since their age is unknown."""
+        notes: dict[str, dict[str, str]] = {}
+        problems: dict[str, str] = {}
+        for tag in self.images.tags():
+            try:
+                if not tag.endswith(SIGNATURE_SUFFIX):
+                    notes[tag] = self.images.read(tag).annotations
+            except UnreadableImage as error:
+                problems[tag] = str(error)
         ours = {tag: note[RELEASE] for tag, note in notes.items() if RELEASE in note}
-        return [
-            Version(
-                label=tag,
-                digest=ours[tag],
-                aliases=sorted(a for a in ours if ours[a] == ours[tag] and a != tag),
-            )
-            for tag in sorted(
-                filter(LABEL.fullmatch, ours), key=lambda tag: notes[tag].get(CREATED, "")
-            )
+        # An alias that can't be read is listed too, or a gate would take it for no baseline.
+        unreadable = [
+            Version(label=tag, digest="", aliases=[] if LABEL.fullmatch(tag) else [tag], problem=why)
+            for tag, why in problems.items()
         ]
+        listed: dict[str, Version] = {}
+        for tag in sorted(ours, key=lambda tag: notes[tag].get(CREATED, "")):
+            digest, label = ours[tag], _label(ours[tag])
+            aliases = sorted(t for t in ours if ours[t] == digest and not LABEL.fullmatch(t))
+            lost = f"The tag {label} is gone, or names another image. Publish the release again."
+            problem = None if ours.get(label) == digest else problems.get(label, lost)
+            listed[label] = Version(label=label, digest=digest, aliases=aliases, problem=problem)
+        return [one for one in unreadable if one.label not in listed] + list(listed.values())
 
-    def add(self, release: Release) -> str:
-        manifest, label = release.manifest, _label(release.digest)
-        files, layers = manifest.files | {MANIFEST: digest_file(release.path)}, []
-        for path in progress.track(files, "files"):
-            with (release.path if path == MANIFEST else release.folder / path).open(
-                "rb"
-            ) as content:
-                self._upload(files[path], content)
-            names = {PATH: path, "org.opencontainers.image.title": path}
-            layers.append(_descriptor(_media_type(path), files[path]) | {"annotations": names})
+    def _upload_file(self, release: Release, path: str, file: FileDigest) -> None:
+        with (release.path if path == MANIFEST else release.folder / path).open("rb") as content:
+            self.blobs.upload(file, content)
+
+    def _upload_bytes(self, media_type: str, content: bytes) -> dict[str, Any]:
+        blob = FileDigest(sha256=hashlib.sha256(content).hexdigest(), size=len(content))
+        self.blobs.upload(blob, io.BytesIO(content))
+        return _descriptor(media_type, blob)
+
+    def _tag_release(self, label: str, release: Release, files: Mapping[str, FileDigest]) -> None:
+        manifest, created = release.manifest, datetime.now(UTC).isoformat(timespec="microseconds")
+        with suppress(UnreadableImage):  # a version that is written again keeps its place
+            created = self.images.read(label).annotations.get(CREATED, created)
+        layers = [
+            _descriptor(_media_type(path), file) | {"annotations": {PATH: path, TITLE: path}}
+            for path, file in files.items()
+        ]
         schemes = ",".join(dict.fromkeys(weights.scheme for weights in manifest.weights.values()))
         config = {
             "descriptor": {"name": manifest.name, "version": label},
@@ -117,34 +145,72 @@ class Oci(Registry):
             },
             "modelfs": {"type": "layers", "diffIds": [layer["digest"] for layer in layers]},
         }
-        text = json.dumps(config).encode()
-        self._upload(
-            blob := FileDigest(sha256=hashlib.sha256(text).hexdigest(), size=len(text)), text
+        self._tag(
+            label,
+            artifactType=MODEL.format("manifest.v1+json"),
+            config=self._upload_bytes(MODEL.format("config.v1+json"), json.dumps(config).encode()),
+            layers=layers,
+            annotations={CREATED: created, RELEASE: release.digest},
         )
-        image = {
-            "schemaVersion": 2,
-            "mediaType": IMAGE,
-            "artifactType": MODEL.format("manifest.v1+json"),
-            "config": _descriptor(MODEL.format("config.v1+json"), blob),
-            "layers": layers,
-            "annotations": {
-                CREATED: datetime.now(UTC).isoformat(timespec="microseconds"),
-                RELEASE: release.digest,
-            },
-        }
-        self._tag(label, json.dumps(image).encode())
+
+    def _tag(self, tag: str, **fields: Any) -> None:
+        image = {"schemaVersion": 2, "mediaType": IMAGE, **fields}
+        self.images.write(tag, json.dumps(image).encode())
+
+    def add(self, release: Release) -> str:
+        files, label = _files(release), _label(release.digest)
+        self._refuse_large_layer(max(file.size for file in files.values()))
+        for path in progress.track(files, "files"):
+            if not self.blobs.exists(files[path]):
+                self._upload_file(release, path, files[path])
+        self._tag_release(label, release, files)
         return label
 
     def download(self, label: str, path: str, to: Path) -> None:
-        layers = json.loads(self._image(label))["layers"]
-        layer = next((one for one in layers if one.get("annotations", {}).get(PATH) == path), None)
-        if not layer or not re.fullmatch(r"sha256:[0-9a-f]{64}", layer["digest"]):
+        if not (layer := _layers(self.images.read(label)).get(path)):
             raise BadInput(f"{self.address}@{label} has no layer for {path}.")
-        with (
-            self.api.call("GET", f"blobs/{layer['digest']}", stream=True) as answer,
-            to.open("wb") as file,
-        ):
-            file.writelines(answer.iter_content(2**20))
+        with to.open("wb") as file:
+            file.writelines(self.blobs.read(layer))
 
     def point(self, alias: str, label: str) -> None:
-        self._tag(alias, self._image(label))
+        self.images.write(alias, self.images.content(label))
+
+    def store_signature(self, label: str, signature: bytes) -> None:
+        names = {PATH: SIGNATURE_FILE, TITLE: SIGNATURE_FILE}
+        self._tag(
+            label + SIGNATURE_SUFFIX,
+            artifactType=SIGSTORE_BUNDLE,
+            config=self._upload_bytes(EMPTY_CONFIG, b"{}"),
+            layers=[self._upload_bytes(SIGSTORE_BUNDLE, signature) | {"annotations": names}],
+        )
+
+    def signature(self, label: str) -> bytes | None:
+        if (tag := label + SIGNATURE_SUFFIX) not in self.images.tags():
+            return None
+        layer = _layers(self.images.read(tag)).get(SIGNATURE_FILE)
+        if not layer or layer.size > MAX_SIGNATURE_BYTES:
+            raise UnreadableImage(f"The tag {tag} holds no signature. Sign the release again.")
+        return b"".join(self.blobs.read(layer))
+
+    def damaged_files(self, label: str, files: Mapping[str, FileDigest]) -> list[str]:
+        try:
+            layers = _layers(self.images.read(label))
+        except UnreadableImage:
+            return list(files)
+        return [
+            path
+            for path in progress.track(files, "files")
+            if layers.get(path) != files[path] or not self.blobs.is_intact(files[path])
+        ]
+
+    def restore(self, label: str, release: Release, paths: Sequence[str]) -> None:
+        files = _files(release)
+        for path in progress.track(paths, "files"):
+            self._upload_file(release, path, files[path])
+            if not self.blobs.is_intact(files[path]):
+                raise EnvironmentFailure(
+                    f"{self.api.host} keeps its damaged copy of {path}, although the file was "
+                    f"uploaded again. Have the blob sha256:{files[path].sha256} removed from the "
+                    "registry's storage, and publish again."
+                )
+        self._tag_release(label, release, files)
