@@ -106,14 +106,16 @@ class Oci(Registry):
         ours = {tag: note[RELEASE] for tag, note in notes.items() if RELEASE in note}
         # An alias that can't be read is listed too, or a gate would take it for no baseline.
         unreadable = [
-            Version(label=tag, digest="", aliases=[] if LABEL.fullmatch(tag) else [tag], problem=why)
+            Version(
+                label=tag, digest="", aliases=[] if LABEL.fullmatch(tag) else [tag], problem=why
+            )
             for tag, why in problems.items()
         ]
         listed: dict[str, Version] = {}
         for tag in sorted(ours, key=lambda tag: notes[tag].get(CREATED, "")):
             digest, label = ours[tag], _label(ours[tag])
             aliases = sorted(t for t in ours if ours[t] == digest and not LABEL.fullmatch(t))
-            lost = f"The tag {label} is gone, or names another image. Publish the release again."
+            lost = "its tag is gone, or names another image"
             problem = None if ours.get(label) == digest else problems.get(label, lost)
             listed[label] = Version(label=label, digest=digest, aliases=aliases, problem=problem)
         return [one for one in unreadable if one.label not in listed] + list(listed.values())
@@ -189,7 +191,7 @@ class Oci(Registry):
             return None
         layer = _layers(self.images.read(tag)).get(SIGNATURE_FILE)
         if not layer or layer.size > MAX_SIGNATURE_BYTES:
-            raise UnreadableImage(f"The tag {tag} holds no signature. Sign the release again.")
+            raise UnreadableImage(f"the tag {tag} holds no signature")
         return b"".join(self.blobs.read(layer))
 
     def damaged_files(self, label: str, files: Mapping[str, FileDigest]) -> list[str]:

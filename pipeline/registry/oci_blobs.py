@@ -99,7 +99,9 @@ class Blobs:
             if is_transient(error):
                 raise
             return self.open_upload()
-        if not (stored := re.fullmatch(r"(?:bytes=)?0-([1-9]\d*)", answer.headers.get("Range", ""))):
+        if not (
+            stored := re.fullmatch(r"(?:bytes=)?0-([1-9]\d*)", answer.headers.get("Range", ""))
+        ):
             return self.open_upload()  # 0-0 may mean no bytes, or one
         return Upload(_location(answer), int(stored[1]) + 1)
 

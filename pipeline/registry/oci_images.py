@@ -80,7 +80,7 @@ class Images:
                 return content
         content = bytes(self.api.call("GET", f"manifests/{digest}", headers=ACCEPT).content)
         if _digest(content) != digest:
-            raise UnreadableImage(f"The image manifest of {tag} doesn't match its digest.")
+            raise UnreadableImage(f"the image manifest of {tag} doesn't match its digest")
         _remember(content)
         return content
 
@@ -90,13 +90,15 @@ class Images:
         except ErrorStatus as error:
             if error.status not in (404, 500):  # 500 is for a manifest that doesn't parse
                 raise
-            raise UnreadableImage(f"The image manifest of {tag} can't be read: {error}") from None
+            raise UnreadableImage(
+                f"the image manifest of {tag} can't be read (HTTP {error.status})"
+            ) from None
 
     def read(self, tag: str) -> Image:
         try:
             return Image.model_validate_json(self.content(tag))
         except ValidationError:
-            raise UnreadableImage(f"{tag} does not name a valid image manifest.") from None
+            raise UnreadableImage(f"{tag} does not name a valid image manifest") from None
 
     def write(self, tag: str, content: bytes) -> None:
         self.api.call("PUT", f"manifests/{tag}", data=content, headers={"Content-Type": IMAGE})
