@@ -8,7 +8,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -82,11 +82,13 @@ def digest_file(path: Path) -> FileDigest:
         return FileDigest(sha256=digest.hexdigest(), size=file.tell())
 
 
-def digest_files(root: Path, paths: Iterable[Path]) -> dict[str, FileDigest]:
+def digest_files(
+    root: Path, paths: Iterable[Path], digest: Callable[[Path], FileDigest] = digest_file
+) -> dict[str, FileDigest]:
     ordered = sorted(paths)
     names = [Path(os.path.relpath(path, root)).as_posix() for path in ordered]
     with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(digest_file, ordered), strict=True))
+        return dict(zip(names, pool.map(digest, ordered), strict=True))
 
 
 def files_in(folder: Path) -> list[Path]:

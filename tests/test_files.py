@@ -37,7 +37,7 @@ with new_folder(target, last="m.json") as draft:
 
 
 def listing(folder):
-    return sorted(os.listdir(folder))
+    return sorted(path.name for path in folder.iterdir())
 
 
 def write(target):
@@ -54,7 +54,7 @@ def test_the_working_directory_is_filled_in_place(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lost+found").mkdir()
     write(Path())
-    assert listing(".") == ["lost+found", "new"]
+    assert listing(Path()) == ["lost+found", "new"]
 
 
 @pytest.mark.parametrize("name", [".", "out"])

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from filelock import FileLock
 from prefect import get_run_logger
+from pydantic import ValidationError
 
+from pipeline import progress
 from pipeline.files import digest_of, write_text
 from pipeline.report import RunReport
 
@@ -16,9 +18,13 @@ def only_once(out: Path, key: object, carry_out: Callable[[], RunReport]) -> Run
     record = folder / f"{digest_of(key)[:24]}.json"
     with FileLock(record.with_suffix(".lock")):
         if record.exists():
-            report = RunReport.model_validate_json(record.read_bytes())
-            get_run_logger().info("This event has had its run: %s", report.report)
-            return report
+            try:
+                report = RunReport.model_validate_json(record.read_bytes())
+            except (ValidationError, OSError):
+                progress.log.warning("%s is damaged, so this event is run again.", record)
+            else:
+                get_run_logger().info("This event has had its run: %s", report.report)
+                return report
         report = carry_out()
         write_text(record, report.model_dump_json())
         return report

@@ -94,7 +94,7 @@ class Workshop:
             f"quantize {name}", [self.tuned.digest, job, digest_of(text)], Artifact, quantize, need
         )
         run.note(stored.result.findings)
-        return Made(candidate, self._checked(name, stored.folder / MODEL, stored.key)).updated(
+        return Made(candidate, self._checked(name, stored.folder / MODEL, stored.digest)).updated(
             artifact=stored.result
         )
 
@@ -149,7 +149,7 @@ class Workshop:
         need = replace(to_hold(self.tuned.files, 2), disk=2 * model.files.weights_bytes)
         stored = run.step(f"repair {name}", key, Artifact, repair, need)
         run.note(stored.result.findings)
-        mended = self._checked(name, stored.folder / MODEL, stored.key)
+        mended = self._checked(name, stored.folder / MODEL, stored.digest)
         plan = made.report.plan
         if plan and plan.weights_bytes:  # the plan knows no mixed precision
             added = (

@@ -16,14 +16,7 @@ from pipeline.drift.text import (
     general_tokens_needed,
     sample_general_text,
 )
-from pipeline.files import (
-    FileDigest,
-    digest_files,
-    digest_of,
-    files_in,
-    folder_digest,
-    link_or_copy,
-)
+from pipeline.files import FileDigest, digest_of, folder_digest, link_or_copy
 from pipeline.hardware import GIB
 from pipeline.merge import Verification, merge_into, verify_merge
 from pipeline.merge.step import Merged
@@ -105,7 +98,7 @@ def inspect(
             extend_context(folder, context)
         with run.in_process:
             checked = fix_folder(folder, options)
-        return Inspected(checked=checked, files=digest_files(folder, files_in(folder)))
+        return Inspected(checked=checked, files=run.store.digests(folder))
 
     stored = run.step(
         f"check {name}",
@@ -122,7 +115,7 @@ def checked(run: Run, inputs: Inputs, merge: Stored[Merged], vllm: str) -> Model
         run,
         "the merged model",
         merge.folder / MODEL,
-        merge.key,
+        [merge.key, merge.digest],
         base,
         vllm,
         run.recipe.context_length,
@@ -192,7 +185,11 @@ def verified(
         return run.apart("verify", verify_merge, inputs.merging, folder, rows, run.compute)
 
     result = run.step(
-        "verify the merge", [merge.key, rows], Verification, make, to_hold(Checkpoint(folder), 2)
+        "verify the merge",
+        [merge.key, merge.digest, rows],
+        Verification,
+        make,
+        to_hold(Checkpoint(folder), 2),
     ).result
     run.record(merge=result)
     run.require(result.findings, "The merged model differs from the base with its adapter.")
