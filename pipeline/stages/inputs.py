@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.layout import UNQUANTIZED
 from pipeline.checkpoint.source import Origin, Source, fetch_model
 from pipeline.checks.context import longer_context
 from pipeline.data.reading import read_examples, refuse_bad_data
@@ -22,6 +23,8 @@ from pipeline.registry import check_access
 from pipeline.registry.address import remote_parts
 from pipeline.report.rules import ALL_RULES
 from pipeline.stages.run import Run
+
+QUANTIZED_SHARD_BYTES = 5 * 10**9  # an upper bound
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,36 @@ def registries(run: Run) -> list[str]:
     return [str(run.out / "registry")] if run.recipe.publish is None else list(run.recipe.publish)
 
 
-def check_registries(run: Run) -> None:
-    for target in registries(run):
-        check_access(target, run.recipe.name)
+def _largest_release_file(recipe: Recipe, given: Inputs | None) -> int:
+    """The bytes of the largest file that any winner could bring, as far as is known.
+
+    Before the inputs are fetched, that goes by the models in local folders.
+    """
+
+    def weights(name: str, fetched: Source | None) -> list[int]:
+        folder = fetched.folder if fetched else Path(name)
+        files = Checkpoint(folder).weight_files if folder.is_dir() else []
+        return [path.stat().st_size for path in files]
+
+    base = weights(recipe.base, given.merging.base if given else None)
+    sizes = [min(sum(base), QUANTIZED_SHARD_BYTES)]
+    if not recipe.candidates or UNQUANTIZED in recipe.candidates:
+        sizes += base  # a merge keeps the base's shards
+    for one in recipe.candidates or ():
+        if isinstance(one, Prebuilt):
+            sizes += weights(one.path, given.prebuilt[one.name] if given else None)
+    return max(sizes)
+
+
+def check_registries(run: Run, given: Inputs | None = None) -> None:
+    """Refuse a registry that can't take the release, before any time is spent on it.
+
+    Given the fetched inputs, it asks again only if they hold a larger file than was known.
+    """
+    largest = _largest_release_file(run.recipe, given)
+    if not given or largest > _largest_release_file(run.recipe, None):
+        for target in registries(run):
+            check_access(target, run.recipe.name, largest)
 
 
 def gather(run: Run) -> Inputs:
@@ -105,8 +135,11 @@ def engine_for(run: Run) -> Engine | None:
     """None where the race is for another machine."""
     if not run.place.is_here:
         return None
+    settings = run.recipe.engine
     with run.timed("find vLLM"):
-        engine = find_engine(run.recipe.engine.command, run.place.machine)
-    refuse_invalid_flags(run.recipe.engine.flags, engine.version)
+        engine = find_engine(
+            settings.command, run.place.machine, env=settings.env, flags=settings.flags
+        )
+    refuse_invalid_flags(settings.flags, engine.version)
     run.record(engine=str(engine), machine=run.place.machine)
     return engine
