@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar, cast
 
 from pipeline import progress
-from pipeline.errors import EnvironmentFailure, TuneshipError
+from pipeline.errors import EnvironmentFailure, TuneshipError, summary_of
+from pipeline.redaction import redact
 from pipeline.tether import Tethered
 
 P = ParamSpec("P")
@@ -146,9 +147,8 @@ def _serve(request: Path, modules: Sequence[str]) -> None:
     except TuneshipError as error:
         relay.send("error", error)
     except Exception as error:
-        traceback.print_exc()
-        first_line = next(iter(str(error).strip().splitlines()), "")
-        relay.send("crash", f"{type(error).__name__}: {first_line}")
+        print(redact(traceback.format_exc()), file=sys.stderr, flush=True)
+        relay.send("crash", summary_of(error))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from prefect.futures import PrefectFuture
 from pipeline import progress
 from pipeline.engine.find import would_install
 from pipeline.engine.versions import target_version
-from pipeline.errors import Rejected, TuneshipError
+from pipeline.errors import BadInput, Rejected, TuneshipError
 from pipeline.flows.tasks import as_task
 from pipeline.manifest import Release
 from pipeline.merge import Verification
@@ -21,16 +21,19 @@ from pipeline.stages.run import Run
 def _candidate(
     shop: Workshop, candidate: CandidateReport, verification: PrefectFuture[Verification | None]
 ) -> Made:
-    """A failure here is the candidate's, and doesn't end the run."""
+    """An error becomes the candidate's status, so that the others finish and are cached."""
     made, name = Made(candidate), candidate.name
     try:
-        made = as_task(f"make {name}", partial(shop.make, candidate))()
-        made = as_task(f"drift {name}", partial(shop.measure, made))()
-        return as_task(f"gate {name}", partial(shop.gate, made, verification.result()))()
-    except (TuneshipError, OSError) as error:
+        with shop.run.crashes_logged(name):
+            made = as_task(f"make {name}", partial(shop.make, candidate))()
+            made = as_task(f"drift {name}", partial(shop.measure, made))()
+            return as_task(f"gate {name}", partial(shop.gate, made, verification.result()))()
+    except TuneshipError as error:
+        status = {Rejected.exit_code: "rejected", BadInput.exit_code: "skipped"}.get(
+            error.exit_code, "failed"
+        )
         if not shop.run.children.stopped:
-            progress.log.warning("%s drops out: %s", name, error)
-        status = "rejected" if isinstance(error, Rejected) else "failed"
+            progress.log.warning("%s: %s: %s", name, status, error)
         return Made(made.updated(status=status, cause=str(error)).report)
 
 
@@ -51,6 +54,8 @@ def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     engine = as_task("find vLLM", partial(inputs.engine_for, run))()
     vllm = engine.release if engine else target_version(None, run.place.device.is_cpu)
     given = gathering.result()
+    if engine:
+        as_task("check the release's size", partial(inputs.check_registries, run, given))()
     candidates = as_task("plan", partial(planning.planned, run, given, vllm))()
 
     quantizing = any(one.status == "ready" for one in candidates[1:])

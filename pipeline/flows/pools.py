@@ -34,6 +34,8 @@ def _on_pool(run: Run, at: int, fresh: bool) -> RunReport:
     }
     name = f"{run.folder.name}-{at + 1}"
     parameters = {"recipe": own, "out": str(run.out), "fresh": fresh, "run_name": name}
+    record = run.folder.with_name(name) / "report.json"
+    record.unlink(missing_ok=True)  # an earlier run of the same name must not answer for this one
     try:
         with run.timed(f"pool {target.pool}"):
             ended: Any = run_deployment(
@@ -45,12 +47,17 @@ def _on_pool(run: Run, at: int, fresh: bool) -> RunReport:
         raise BadInput(
             f"The pool {target.pool} has no deployment of this recipe. Run `tuneship deploy` first."
         ) from None
-    if not (record := run.folder.with_name(name) / "report.json").exists():
+    if not record.exists():
         raise EnvironmentFailure(
             f"The run on {target.pool} left nothing in {run.out}, which its worker must share. It "
             f"ended as {ended.state}."
         )
-    return RunReport.model_validate_json(record.read_bytes())
+    report = RunReport.model_validate_json(record.read_bytes())
+    if not report.exit_code and not ended.state.is_completed():
+        raise EnvironmentFailure(
+            f"The run on {target.pool} ended as {ended.state}. (report: {report.report})"
+        )
+    return report
 
 
 def several_targets(run: Run, fresh: bool) -> Release:
@@ -66,7 +73,7 @@ def several_targets(run: Run, fresh: bool) -> Release:
         for one, report in zip(targets, reports, strict=True)
     )
     run.record(target=", ".join(report.target for report in reports))
-    if lost := [report for report in reports if not report.manifest]:
+    if lost := [report for report in reports if report.exit_code or not report.manifest]:
         raise (
             Rejected if all(report.status == "rejected" for report in lost) else EnvironmentFailure
         )(why)

@@ -14,7 +14,7 @@ from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from pipeline.engine.find import asking_ahead
-from pipeline.errors import BadInput, TuneshipError
+from pipeline.errors import BadInput, TuneshipError, crashes_logged
 from pipeline.flows.line import one_target
 from pipeline.flows.once import only_once
 from pipeline.flows.pools import FLOW, several_targets
@@ -35,10 +35,12 @@ def _new_name() -> str:
 
 def _carry_out(run: Run, fresh: bool, again: Sequence[str]) -> None:
     inputs.refuse_at_once(run.recipe)
-    if run.place.is_here:
+    if run.place.is_here or run.recipe.targets:
         as_task("check the registries", partial(inputs.check_registries, run))()
     release = several_targets(run, fresh) if run.recipe.targets else one_target(run, fresh, again)
     if release:
+        if not inputs.registries(run):  # publishing makes this check itself
+            as_task("verify the release", release.verify)()
         for target in inputs.registries(run):
             as_task("publish", partial(finish.publish_to, run, release, target), retried=True)()
         finish.conclude(run, release)
@@ -77,7 +79,7 @@ def ship(
 
     def carry_out() -> RunReport:
         run = Run(loaded, Path(out), run_name or _new_name())
-        with recorded(run):
+        with recorded(run), run.crashes_logged("run"):
             _carry_out(run, fresh, again)
         return run.report
 
@@ -99,10 +101,13 @@ def run(
     given = dict(recipe) if isinstance(recipe, Mapping) else str(recipe)
     races_here = not loaded.targets and locate(loaded.target).is_here
     ahead = asking_ahead(loaded.engine.command) if races_here else nullcontext()
-    with ahead, prefect_server(folder / "logs" / "prefect.log"):
+    logs = folder / "logs"
+    with crashes_logged(logs / "flow-crash.log"), ahead, prefect_server(logs / "prefect.log"):
         try:
             return ship(given, str(out), list(overrides), fresh, run_name=folder.name)
         except (TuneshipError, OSError):
-            if not (folder / "report.json").exists():
-                raise
-            return RunReport.model_validate_json((folder / "report.json").read_bytes())
+            if (record := folder / "report.json").exists():
+                report = RunReport.model_validate_json(record.read_bytes())
+                if report.exit_code:
+                    return report
+            raise

@@ -1,5 +1,6 @@
 """The race, its manifest, and publishing."""
 
+import json
 import re
 import shlex
 import shutil
@@ -23,8 +24,10 @@ from pipeline.manifest import (
     open_release,
     write_release,
 )
+from pipeline.manifest.environment import flags_for_manifest, for_manifest
 from pipeline.manifest.render import command
 from pipeline.manifest.schema import AdapterLineage
+from pipeline.recipe import Prebuilt
 from pipeline.registry.address import for_target, remote_parts
 from pipeline.registry.operations import add_release
 from pipeline.stages.artifacts import Made, Workshop
@@ -35,8 +38,34 @@ from pipeline.tune import Course, Entry, Race, race
 RELEASE = "release"
 
 
+def _refuse_incomplete(run: Run, failures: Mapping[str, str]) -> None:
+    """End the run if a candidate failed with no verdict on it, since it might have won."""
+    if not failures:
+        return
+    lines = [f"{name} failed: {cause}" for name, cause in failures.items()]
+    lines.append(
+        "No winner is chosen while a candidate has failed. Finished steps are cached, so run the "
+        "same command again once the cause is fixed."
+    )
+    prebuilt = {
+        one.name: one.model_dump(mode="json")
+        for one in run.recipe.candidates or ()
+        if isinstance(one, Prebuilt)
+    }
+    if others := [
+        prebuilt.get(one.name, one.name)
+        for one in run.report.candidates
+        if one.may_win and one.status == "ready" and one.name not in failures
+    ]:
+        setting = shlex.quote(f"candidates={json.dumps(others, ensure_ascii=False)}")
+        lines.append(f"To go on without {', '.join(failures)}, add: --set {setting}")
+    raise EnvironmentFailure("\n".join(lines))
+
+
 def survivors(run: Run, made: Sequence[Made]) -> list[Made]:
-    run.record(candidates=[one.report for one in made])
+    reports = [one.report for one in made]
+    run.record(candidates=reports)
+    _refuse_incomplete(run, {one.name: one.cause for one in reports if one.status == "failed"})
     left = [one for one in made if one.model]
     if not any(one.report.may_win for one in left):
         causes = "".join(
@@ -72,21 +101,49 @@ def course_for(
     )
 
 
+def _without_secrets(result: Race) -> Race:
+    """The race as reports and manifests may show it."""
+    values = flags_for_manifest({flag.name: flag.value for flag in result.flags})
+    flags = [flag.model_copy(update={"value": values[flag.name]}) for flag in result.flags]
+    return result.model_copy(update={"env": for_manifest(result.env), "flags": flags})
+
+
+def _failed_servers(course: Course, result: Race) -> dict[str, str]:
+    """The cause, for each candidate that lost only because its server failed.
+
+    That is one that failed in every trial, or that led and then failed its confirmation.
+    A trial of other flags may fail without that: finding those out is the race's job.
+    """
+    failures = {}
+    for name, entry in course.entries.items():
+        if not entry.may_win or (result.winner and result.winner.trial.entry == name):
+            continue
+        trials = [one for one in result.outcomes if one.trial.entry == name]
+        confirmations = [
+            heat.outcomes[0] for heat in result.heats if heat.name == f"confirm {name}"
+        ]
+        deciding = confirmations or trials
+        if deciding and all(one.failure for one in deciding):
+            failures[name] = str(deciding[0].failure)
+    return failures
+
+
 def raced(run: Run, course: Course) -> Race:
     def after_heat(so_far: Race) -> None:
         heat = so_far.heats[-1]
         seconds = heat.seconds * (not heat.cached)
         run.took(f"race: {heat.name}", time.monotonic() - seconds, seconds, heat.cached)
-        run.record(race=so_far)
+        run.record(race=_without_secrets(so_far))
 
-    result = race(course, after_heat)
+    result = _without_secrets(race(course, after_heat))
     run.note(result.findings)
     run.record(race=result)
-    if result.winner:
-        return result
     if all(outcome.failure for outcome in result.outcomes):
         raise EnvironmentFailure(f"vLLM served no candidate. {result.outcomes[0].failure}")
-    raise Rejected(result.why)
+    _refuse_incomplete(run, _failed_servers(course, result))
+    if not result.winner:
+        raise Rejected(result.why)
+    return result
 
 
 def _without_text(verdict: Verdict | None) -> Verdict | None:

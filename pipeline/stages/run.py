@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from pipeline import progress
 from pipeline.checkpoint.compute import Compute
 from pipeline.child import Children
-from pipeline.errors import EnvironmentFailure, Rejected
+from pipeline.errors import EnvironmentFailure, Rejected, crashes_logged
 from pipeline.findings import Finding, describe, errors_in
 from pipeline.hardware import GIB
 from pipeline.recipe import Recipe
@@ -109,7 +109,8 @@ class Run:
             with self.slots.take(Need(gpu=2**62)), self.timed(name):
                 return make(folder)
 
-        stored = self.store.build(name.split()[0], inputs, kind, build)
+        with self.crashes_logged(name):
+            stored = self.store.build(name.split()[0], inputs, kind, build)
         if stored.cached:
             progress.log.info("%s: cached", name)
             self.took(name, time.monotonic(), 0, cached=True)
@@ -117,6 +118,10 @@ class Run:
 
     def _log(self, name: str) -> Path:
         return self.logs / (re.sub(r"[^\w.]+", "-", name) + ".log")
+
+    def crashes_logged(self, name: str) -> AbstractContextManager[None]:
+        """An unexpected exception in this process fails as one in a child process does."""
+        return crashes_logged(self._log(f"{name} crash"))
 
     def apart(self, name: str, function: Callable[..., T], *args: Any) -> T:
         return self.children.call(self._log(name), function, *args)

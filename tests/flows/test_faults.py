@@ -22,6 +22,49 @@ echo "RuntimeError: Engine core initialization failed. See root cause above."
 exit 1
 """
 
+CRASHING_QUANTIZER = """
+import os
+from pipeline.stages.run import Run
+
+def apart(run, name, step, *args, plain=Run.apart):
+    return plain(run, name, os.abort) if name == "quantize fp8" else plain(run, name, step, *args)
+
+Run.apart = apart
+"""
+DAMAGED_RELEASE = """
+from pipeline.stages import finish
+
+def released(*args, plain=finish.released):
+    release = plain(*args)
+    (path := next(release.folder.glob("*/config.json"))).unlink()  # it is linked to the store's
+    path.write_text("{}")
+    return release
+
+finish.released = released
+"""
+
+
+def run_with_fault(fault, words, cwd, env):
+    script = f"{fault}\nfrom pipeline.cli import main\nmain()"
+    command = [sys.executable, "-c", script, "run", "recipe.yaml", "--json", *words]
+    ended = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    assert "Traceback" not in ended.stderr
+    report = json.loads(ended.stdout)
+    assert report["exit_code"] == ended.returncode
+    return report
+
+
+def test_a_crashed_quantizer_fails_the_run(shipped, project, prefect):
+    words = ["--set", f"candidates=[fp8, {FOUR_BITS[-1]}]", "--set", "target.gpu=A10"]
+    report = run_with_fault(CRASHING_QUANTIZER, words, project, prefect)
+    assert report["exit_code"] == 4 and "quantize-fp8.log" in report["why"]
+    assert [one["status"] for one in report["candidates"][1:]] == ["failed", "ready"]
+
+
+def test_a_release_that_is_not_published_is_verified_too(shipped, project, prefect):
+    report = run_with_fault(DAMAGED_RELEASE, ["--set", "publish=[]"], project, prefect)
+    assert report["exit_code"] == 1 and "config.json is changed" in report["why"]
+
 
 def interrupt(words, at, number, cwd, env):
     command, mark = [sys.executable, "-m", "pipeline", "run", "recipe.yaml", *words], f"{cwd} {at}"
