@@ -74,7 +74,7 @@ def serve(
     machine = this_machine()
     chosen = release.manifest.profile(profile, machine.device.name)
     launch = launch_of(release, chosen, trust)
-    found = find_engine(engine, machine)
+    found = find_engine(engine, machine, launch.env, launch.flags)
     for difference in differences(chosen, machine, found):
         progress.log.warning("%s", difference)
     with Server(found, launch, log, host, port) as server:

@@ -143,7 +143,7 @@ def _launched(
     engine: Sequence[str] | None,
 ) -> Benchmark:
     machine = this_machine()
-    found = find_engine(engine, machine)
+    found = find_engine(engine, machine, launch.env, launch.flags)
     with sole_use():
         busy = other_users(machine.device)
         with Server(found, launch, server_log("bench")) as server:
