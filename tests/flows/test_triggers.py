@@ -7,9 +7,11 @@ import urllib.request
 import uuid
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import yaml
 
+from pipeline.callback import ShipCallback
 from pipeline.manifest import load_manifest
 from tests.flows.conftest import RECIPE
 from tests.servers import BIN, running, until
@@ -91,3 +93,17 @@ def test_the_callback_waits_for_the_trainer_to_exit_and_never_fails_it(llama, tm
     words = ["run", str(tmp_path / "r.yaml"), "--set", f'adapters=["{adapter}"]']
     assert (tmp_path / "called").read_text().splitlines() == words
     assert (adapter / "adapter_model.safetensors").exists()
+
+
+def test_prefect_takes_the_callbacks_event(prefect, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect["PREFECT_API_URL"])
+    ShipCallback(deployment="tuneship/undeployed", start="now").on_train_end(
+        SimpleNamespace(output_dir=tmp_path),
+        SimpleNamespace(is_world_process_zero=True),
+        None,
+        model=SimpleNamespace(save_pretrained=lambda folder: folder.mkdir()),
+    )
+    ours = {"filter": {"resource": {"id": ["tuneship.recipe.undeployed"]}}}
+    (event,) = until(lambda: post(prefect, "/events/filter", ours)["events"], 60)
+    assert event["event"] == "tuneship.training.finished"
+    assert event["payload"] == {"adapter": str(tmp_path / "tuneship-adapter")}
