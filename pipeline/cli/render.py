@@ -1,12 +1,12 @@
 """The `render` command."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
 from pipeline.cli.frame import Reply, Trust
 from pipeline.cli.registries import Release
+from pipeline.errors import BadInput
 
 
 def render(
@@ -19,16 +19,44 @@ def render(
         str | None, Option(help="Which of the manifest's profiles. Default: the first.")
     ] = None,
     trust: Trust = False,
+    pull_image: Annotated[
+        str | None, Option(help="Kubernetes: an image with tuneship, which pulls the release.")
+    ] = None,
+    claim: Annotated[
+        str | None, Option(help="Kubernetes: an existing volume claim. Default: a new one.")
+    ] = None,
+    any_gpu: Annotated[
+        bool, Option("--any-gpu", help="Kubernetes: allow other cards than the measured one.")
+    ] = False,
 ) -> Reply:
     """Print a manifest as a vLLM config, a script, or Compose or Kubernetes YAML."""
+    from pipeline.manifest.kubernetes import Source, render_kubernetes
     from pipeline.manifest.render import render
     from pipeline.manifest.serve import require_consent
-    from pipeline.registry import manifest_of, release_of
+    from pipeline.registry.operations import manifest_of, reference_in, release_of, versions
 
-    release = release_of(manifest) if to != "kubernetes" else None
-    document = release.manifest if release else manifest_of(manifest)
+    if to != "kubernetes" and (pull_image or claim or any_gpu):
+        raise BadInput(f"--pull-image, --claim and --any-gpu are for --to kubernetes, not {to}.")
+    if to == "kubernetes" and "://" in manifest:  # no weights are needed here
+        exact = reference_in(manifest, None)
+        address, _, label = exact.rpartition("@")
+        digest = next(one.digest for one in versions(address)[address] if one.label == label)
+        document, source = manifest_of(exact), Source(digest, exact)
+    else:
+        release = release_of(manifest)
+        document, source = release.manifest, Source(release.digest, str(release.folder))
+    if pull_image and not source.is_remote:
+        raise BadInput(
+            f"A pod can't pull {manifest}, which is on this machine. Publish it to hf://, "
+            "mlflow:// or oci:// and render that reference, or leave out --pull-image."
+        )
     require_consent(chosen := document.profile(profile), trust)
-    text = render(document, chosen, to, release.folder if release else Path())
+    if to == "kubernetes":
+        text = render_kubernetes(
+            document, chosen, source, pull_image=pull_image, claim=claim, any_gpu=any_gpu
+        )
+    else:
+        text = render(document, chosen, to, release.folder)
     return Reply({"text": text}, lambda: print(text, end=""))
 
 

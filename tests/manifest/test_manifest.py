@@ -11,12 +11,14 @@ import yaml
 from pipeline.errors import BadInput
 from pipeline.hardware import Machine, device_named
 from pipeline.manifest import Flag, load_manifest
-from pipeline.manifest.render import render
+from pipeline.manifest.render import command, render
 from pipeline.manifest.serve import needs_consent
 from tests import tiny
 from tests.releases import FORMAT_1, release_in
 
 AWKWARD = "a 'b' $(touch ran) `c` ${HOME}\nd"
+WITHHELD = {"PGPASSWORD": "${PGPASSWORD}", "NOTE": "${HOME}"}
+WITHHELD_FLAG = {"hf_token": "${TUNESHIP_FLAG_HF_TOKEN}"}
 
 
 def on_gpu(folder, env=None, **flags):
@@ -61,14 +63,42 @@ def test_text_stays_text_in_the_script(tmp_path):
     assert words.decode().split("\0")[:4] == expected and not (tmp_path / "ran").exists()
 
 
-def test_containers_get_the_measured_version_and_probes(tmp_path):
-    release = on_gpu(tmp_path / "release", kv_cache_dtype="fp8")
+def test_compose_gets_the_measured_version_and_passes_secrets_through(tmp_path):
+    release = on_gpu(tmp_path / "release", WITHHELD, kv_cache_dtype="fp8", **WITHHELD_FLAG)
     service = yaml.safe_load(rendered(release, "compose"))["services"]["colours"]
-    deployment, _ = yaml.safe_load_all(rendered(release, "kubernetes"))
-    (container,) = deployment["spec"]["template"]["spec"]["containers"]
-    assert service["image"] == container["image"] == "vllm/vllm-openai:v0.26.0"
-    assert service["command"] == container["args"] and "--kv-cache-dtype=fp8" in container["args"]
-    assert {"startupProbe", "readinessProbe", "livenessProbe"} <= set(container)
+    assert service["image"] == "vllm/vllm-openai:v0.26.0"
+    assert service["command"][1:3] == [
+        "--kv-cache-dtype=fp8",
+        "--hf-token=${TUNESHIP_FLAG_HF_TOKEN:?must be set in the environment}",
+    ]
+    assert service["environment"] == {
+        "VLLM_API_KEY": None,
+        "PGPASSWORD": "${PGPASSWORD:?must be set in the environment}",
+        "NOTE": "$${HOME}",
+    }
+
+
+@pytest.mark.parametrize("kind", ["script", "command"])
+def test_a_shell_takes_withheld_values_from_its_environment(tmp_path, kind):
+    release = on_gpu(tmp_path / "release", WITHHELD, **WITHHELD_FLAG)
+    line = command(release.manifest, release.manifest.profiles[0], "model")
+    shell = ["sh", "-c", rendered(release, "shell") if kind == "script" else line]
+    (echo := tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\0" "$PGPASSWORD" "$NOTE" "$3"')
+    echo.chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.defpath}"}
+    secrets = {"PGPASSWORD": AWKWARD, "TUNESHIP_FLAG_HF_TOKEN": "a  b"}
+    words = subprocess.check_output(shell, env=path | secrets, cwd=tmp_path, text=True)
+    assert words.split("\0")[:3] == [AWKWARD, "${HOME}", "--hf-token=a  b"]
+    for missing in secrets:
+        env = path | {name: value for name, value in secrets.items() if name != missing}
+        done = subprocess.run(shell, env=env, capture_output=True, text=True, check=False)
+        assert done.returncode and not done.stdout and f"{missing}: must be set" in done.stderr
+
+
+def test_the_config_names_withheld_values_in_comments(tmp_path):
+    text = rendered(on_gpu(tmp_path / "release", WITHHELD, **WITHHELD_FLAG), "config")
+    assert "# Set in the environment: PGPASSWORD, whose value is not published" in text
+    assert "# Add to the command: --hf-token=" in text and "hf-token" not in yaml.safe_load(text)
 
 
 def test_what_may_load_code_needs_consent(tmp_path, tuneship):
