@@ -15,6 +15,7 @@ LEGACY_AWQ = "AutoAWQLinearMethod"
 # Several times slower than the kernel that the format was made for.
 SLOW = (LEGACY_AWQ, "TritonW4A16LinearKernel", "ExllamaLinearKernel", "ConchLinearKernel")
 KERNELS_REORDERED = Version("0.35")
+EXLLAMA_REMOVED = Version("0.36")  # Humming also moved ahead of Triton
 
 Marlin = Literal["fits", "padded", "no"]
 
@@ -99,6 +100,8 @@ def _integer(layout: Layout, linear: Linear, host: Host) -> str:
         return "AllSparkLinearKernel"
     if marlin_fit(layout, linear, host)[0] != "no":
         return "MarlinLinearKernel"
+    if host.since(EXLLAMA_REMOVED):
+        return "HummingLinearKernel"
     half = host.float16 or host.sm < 80
     if half and layout.symmetric and bits in (4, 8) and group > 0 and in_order and aligned:
         return "ExllamaLinearKernel"

@@ -67,3 +67,10 @@ def test_every_row(vllm, reference_data):
             theirs[name, sm] = kernel.split()[0]
             ours[name, sm] = chosen(FORMATS[format], SHAPES[shape], int(sm), vllm)
     assert len(ours) > 300 and ours == theirs
+
+
+def test_humming_takes_over_from_exllama_and_triton():
+    layout, linear = FORMATS["ct w4 g256"], Linear("x", 3584, (3584,))
+    for sm, before in ((75, "ExllamaLinearKernel"), (86, "TritonW4A16LinearKernel")):
+        assert chosen(layout, linear, sm, "0.35.0") == before
+        assert chosen(layout, linear, sm, "0.36.0") == "HummingLinearKernel"
