@@ -2,7 +2,6 @@
 
 import dataclasses
 import pickle
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,14 +18,9 @@ from pipeline.errors import BadInput
 from pipeline.findings import Finding, some
 from pipeline.merge import rules
 from pipeline.merge.keys import Key, parse_key
+from pipeline.merge.settings import is_set, lora_settings
 from pipeline.merge.sources import ADAPTER_CONFIG, AdapterFiles
 
-APPLIED = (
-    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("target_parameters", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
-    "fan_in_fan_out",
-)
 RETIRED = {"merge_weights", "enable_lora", "unsloth_fixed", "use_moslora", "runtime_config"}
 UNMERGEABLE = {
     "alora_invocation_tokens": "it acts only after its invocation tokens",
@@ -38,7 +32,7 @@ UNMERGEABLE = {
     "enable_lora": "its factors cover parts of a fused matrix, as only peft 0.2 reads them",
     "use_moslora": "its mixer matrices are not supported",
 }
-LEAVE_BASE_ALONE = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
+LEAVE_BASE_ALONE = {"true", "1", "0", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +60,8 @@ class LoadedAdapter:
 
 
 def read_config(files: AdapterFiles) -> Any:
-    settings, path = files.settings, files.folder / ADAPTER_CONFIG
+    written, path = files.settings, files.folder / ADAPTER_CONFIG
+    settings = {name: value for name, value in written.items() if is_set(value)}
     if (kind := str(settings.get("peft_type", "LORA")).upper()) != "LORA":
         raise BadInput(
             f"{path}: peft_type is {kind}, and tuneship merges LORA. If peft can merge it, do so "
@@ -87,16 +82,10 @@ def read_config(files: AdapterFiles) -> Any:
             "path_initial_model_for_weight_conversion, or merge into the rewritten base after "
             "setting init_lora_weights to true."
         )
-    for name in ("r", "lora_alpha"):
-        if not isinstance(settings.get(name), int | float) or settings[name] <= 0:
-            raise BadInput(f"{path}: {name} is {settings.get(name)!r}; expected a positive number.")
     try:
-        config = LoraConfig(**{k: settings[k] for k in APPLIED if settings.get(k) is not None})
-        for pattern in (*config.rank_pattern, *config.alpha_pattern):
-            re.compile(pattern)
-    except (ValueError, TypeError, re.error) as error:
+        return LoraConfig(**lora_settings(written, path))
+    except (ValueError, TypeError) as error:
         raise BadInput(f"{path}: {error}") from None
-    return config
 
 
 def notes_on(files: AdapterFiles) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Finding an adapter's files, and the base that it names."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from pipeline.recipe import Adapter
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 QUANTIZED_NAME = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.I)
+MAX_NAME_LENGTH = 255
 
 
 class AdapterOrigin(Origin):
@@ -86,13 +88,14 @@ def own_base(adapter: AdapterFiles) -> str:
             f"{adapter.folder} was trained on {name}, and a sum can't be stored in its quantized "
             f"weights. Name the 16-bit model as the base, probably {QUANTIZED_NAME.sub('', name)}."
         )
-    if not name or not (Path(name).is_dir() or HUB_ID.fullmatch(name)):
+    is_folder = os.path.isdir(name)  # noqa: PTH112  Path.is_dir raises on a very long name
+    if not name or not (is_folder or (len(name) <= MAX_NAME_LENGTH and HUB_ID.fullmatch(name))):
         raise BadInput(
-            f"{adapter.folder / ADAPTER_CONFIG} names the base {name!r}, which is not on this "
+            f"{adapter.folder / ADAPTER_CONFIG} names the base {name!r:.200}, which is not on this "
             "machine. Name the base yourself."
         )
     revision = adapter.settings.get("revision")
-    return f"{name}@{revision}" if revision and not Path(name).is_dir() else name
+    return f"{name}@{revision}" if revision and not is_folder else name
 
 
 @dataclass(frozen=True)

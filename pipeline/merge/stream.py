@@ -14,7 +14,7 @@ from torch import Tensor
 from pipeline import host, progress
 from pipeline.checkpoint import values
 from pipeline.checkpoint.folder import SINGLE, write_index
-from pipeline.checkpoint.tensors import Slot, copy_tensor, create_shard, spans
+from pipeline.checkpoint.tensors import ITEM_BYTES, Slot, copy_tensor, create_shard, spans
 from pipeline.errors import BadInput
 from pipeline.merge.arithmetic import RowMerger, expert_updates
 from pipeline.merge.edits import Edit
@@ -23,6 +23,7 @@ from pipeline.merge.plan import MergePlan
 BLOCK_VALUES = 2**22
 SAMPLED_VALUES = 2**17
 MAX_THREADS = 16
+MAX_SHARD_BYTES = 5 * 10**9  # some registries take no more than 10 GB a file
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,27 @@ def _merge_tensor(name: str, source: Slot, target: Slot, edit: Edit, transposed:
     return rounding
 
 
+def _shard_contents(plan: MergePlan) -> list[dict[str, tuple[str, tuple[int, ...]]]]:
+    """The dtype and shape of each shard's tensors: the base's shards, with the large ones split."""
+    base, shapes = plan.base, plan.shapes()
+    sources = {name: base.checkpoint.tensors[base.source(name)] for name in shapes}
+    contents: list[dict[str, tuple[str, tuple[int, ...]]]] = []
+    for shard in base.checkpoint.shards:
+        room = -1
+        for name in (name for name, source in sources.items() if source.file == shard):
+            size = math.prod(shapes[name]) * ITEM_BYTES[sources[name].dtype]
+            if size > room:
+                contents.append({})
+                room = MAX_SHARD_BYTES
+            contents[-1][name] = (sources[name].dtype, shapes[name])
+            room -= size
+    return contents
+
+
 def _create_shards(plan: MergePlan, out: Path) -> dict[str, Slot]:
-    base, shards = plan.base, plan.base.checkpoint.shards
-    contents: dict[Path, dict[str, tuple[str, tuple[int, ...]]]] = {shard: {} for shard in shards}
-    for name, shape in plan.shapes().items():
-        source = base.checkpoint.tensors[base.source(name)]
-        contents[source.file][name] = (source.dtype, shape)
+    shards = _shard_contents(plan)
     slots: dict[str, Slot] = {}
-    for number, tensors in enumerate(contents.values(), 1):
+    for number, tensors in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
         slots |= create_shard(out / file, tensors)
     write_index(out, slots)
