@@ -11,6 +11,7 @@ from pipeline.checkpoint.layout import TOWER, Layout, read_layout
 from pipeline.checkpoint.tensors import DamagedShard, Slot, read_header
 from pipeline.checkpoint.tokenizer import Tokenizer, load_tokenizer, stop_ids
 from pipeline.checks.scan import Scan, scan
+from pipeline.data.chat_template import TemplateFailure, render_chat
 from pipeline.errors import BadInput
 from pipeline.files import read_text
 
@@ -112,8 +113,8 @@ class Subject:
             return None
         turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
         try:
-            return str(self.tokenizer.apply_chat_template(turns, tokenize=False))
-        except Exception as error:  # a template is a program, and may raise anything
+            return render_chat(self.tokenizer, turns)
+        except TemplateFailure as error:
             return error
 
     def special_in(self, text: str) -> list[int]:

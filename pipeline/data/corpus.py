@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-import jinja2
-
+from pipeline.data.chat_template import TemplateFailure, render_chat
 from pipeline.data.rows import Example
 from pipeline.errors import BadInput
 from pipeline.record import Record
@@ -72,10 +71,8 @@ def render(example: Example, tokenizer: Any) -> Row:
 
     def encode(turns: Sequence[Any], prompt: bool) -> Tokens:
         try:
-            text = tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=prompt
-            )
-        except (jinja2.TemplateError, TypeError) as error:
+            text = render_chat(tokenizer, turns, add_generation_prompt=prompt)
+        except TemplateFailure as error:
             raise BadInput(
                 f"The chat template refuses the row that starts {example.prompt[:40]!r}: {error}"
             ) from None

@@ -19,6 +19,7 @@ from pipeline.files import open_text
 
 MAX_BYTES = 2 * 2**30
 QUICK_BYTES = 16 * 2**20
+MAX_ROW_CHARACTERS = 2_000_000  # tokenizing takes about 100 bytes of memory a character
 KEPT_ROWS = 50_000
 MAX_HUB_ROWS = 20_000
 HEADER_WITHIN = 20
@@ -166,11 +167,20 @@ def read_rows(name: str, columns: Columns) -> Located:
     return readers[path.suffix.lower()](path, columns)
 
 
+def _refuse_long_row(example: Example) -> None:
+    if (length := example.characters) > MAX_ROW_CHARACTERS:
+        raise ValueError(
+            f"the row has {length:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}. "
+            "Split it, or remove it."
+        )
+
+
 def _examples(name: str) -> Iterator[Example]:
     count = 0
     for place, row in read_rows(name, TEXT_COLUMNS):
         try:
             if example := example_from(row):
+                _refuse_long_row(example)
                 count += 1
                 yield example
         except ValueError as error:

@@ -38,6 +38,11 @@ class Example:
         asked = (message["content"] for message in self.messages if message["role"] == "user")
         return next(asked, self.text)
 
+    @property
+    def characters(self) -> int:
+        parts = (part for message in self.messages for part in message.values())
+        return len(self.text) + sum(len(str(part)) for part in parts)
+
 
 def _keyed(row: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in row.items()}
