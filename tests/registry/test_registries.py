@@ -9,10 +9,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from pipeline.errors import BadInput, EnvironmentFailure, Rejected
+from pipeline.files import digest_file
 from pipeline.registry import check_access, promote, publish, pull, release_of, versions
 from pipeline.registry.address import for_reference
 from pipeline.tether import free_port
-from tests.releases import overwrite, release_in
+from tests.releases import key_pair, overwrite, release_in
 from tests.servers import dropping
 
 
@@ -172,3 +173,18 @@ def test_a_damaged_copy_in_the_pull_cache_is_pulled_again(oci_server, tmp_path, 
     assert (release_of(reference).folder / path).read_bytes() == (
         release.folder / path
     ).read_bytes()
+
+
+def test_restoring_a_version_keeps_its_alias_and_signature(target, tmp_path):
+    release = release_in(tmp_path / "release", seed=21)
+    private, public = key_pair(tmp_path)
+    reference = publish(release.path, target[0], sign=private).reference
+    promote(reference, "production")
+    registry, label = for_reference(reference)
+    other = release_in(tmp_path / "other", seed=22)
+    assert registry.damaged_files(label, other.manifest.files) == ["bf16/model.safetensors"]
+
+    files = release.manifest.files | {"manifest.json": digest_file(release.path)}
+    registry.restore(label, release, list(files))
+    assert registry.damaged_files(label, files) == []
+    assert pull(f"{target[1]}@production", tmp_path / "out", verify=public).digest == release.digest
