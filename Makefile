@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint interop
+.PHONY: install demo test test-oldest lint interop
 
 install: .venv/installed
 
@@ -17,6 +17,25 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# A quick share of the tests, with each direct dependency but torch at its lower bound.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest tests/oldest/smoke.py \
+		tests/merge/test_variants.py::test_several_adapters_with_weights \
+		tests/quantize/test_schemes.py::test_repair_keeps_a_layer_and_drifts_less \
+		tests/bench/test_load.py \
+		tests/registry/test_registries.py::test_publish_promote_roll_back_and_pull \
+		tests/registry/test_signing.py::test_sign_publish_verify_and_pull
+
+# MLflow's server is the usual one: only its client is a dependency.
+.venv-oldest/installed: .venv/installed scripts/lower_bounds.py
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet --no-compile --constraint constraints.txt torch
+	$(BIN)/python scripts/lower_bounds.py > .venv-oldest/constraints.txt
+	$(BIN)/uv pip install --quiet --python .venv-oldest/bin/python \
+		--constraint .venv-oldest/constraints.txt --editable '.[mlflow,oci,sign]' pytest
+	ln -sf ../../$(BIN)/mlflow .venv-oldest/bin/mlflow
+	touch $@
 
 interop: install .venv-interop/installed
 	$(BIN)/pytest tests/interop
