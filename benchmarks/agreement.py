@@ -21,11 +21,11 @@ from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import over_rounds, summarize
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.engine.client import Endpoint
-from pipeline.engine.metrics import read_counters
-from pipeline.engine.turn import sole_use
+from pipeline.engines.client import Endpoint
+from pipeline.engines.vllm.metrics import read_counters
 from pipeline.recipe import Slo, Workload
-from pipeline.tune.single import UNKNOWN_CONTEXT
+from pipeline.runtime.device_lock import sole_use
+from pipeline.search.single_server import UNKNOWN_CONTEXT
 
 CLIENTS_OWN = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms")
 METRICS = (*CLIENTS_OWN, "server_ttft_ms", "server_prompt_tokens")

@@ -12,15 +12,15 @@ from pathlib import Path
 
 from benchmarks.apart import measure
 from pipeline.checkpoint.compute import Compute
-from pipeline.child import TORCH_ENV
 from pipeline.data.reading import read_examples
-from pipeline.drift.served import record_reference
-from pipeline.drift.step import measure_drift
-from pipeline.drift.text import build_corpus, general_tokens_needed, sample_general_text
-from pipeline.hardware import GIB
+from pipeline.evaluate.drift import measure_drift
+from pipeline.evaluate.general_text import build_corpus, general_tokens_needed, sample_general_text
+from pipeline.evaluate.served_drift import record_reference
 from pipeline.merge import verify_merge
 from pipeline.merge.sources import fetch_inputs
 from pipeline.recipe import Adapter, Calibration, Quality
+from pipeline.runtime.hardware import GIB
+from pipeline.runtime.subprocesses import TORCH_ENV
 
 STEPS = ("general text", "verify the merge", "reference answers", "drift")
 

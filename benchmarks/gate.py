@@ -14,17 +14,17 @@ from itertools import cycle, permutations
 from pathlib import Path
 
 from benchmarks.servers import started
-from pipeline.bench.measure import Measurement, Meter
+from pipeline.bench.measure import Benchmarker, Measurement
 from pipeline.bench.requests import build_requests, random_text
 from pipeline.bench.throttle import Throttle
 from pipeline.checkpoint.folder import CONFIG, Checkpoint, copy_into
-from pipeline.engine.server import Server
-from pipeline.files import write_json
+from pipeline.engines.server import Server
 from pipeline.gate.judge import OBJECTIVES, Check, against_baseline
 from pipeline.gate.remeasure import until_decided
 from pipeline.gate.step import PROBE_SECONDS, ROUNDS, TOLERANCE
 from pipeline.recipe import Tuning, Workload
-from pipeline.tune.single import UNKNOWN_CONTEXT
+from pipeline.runtime.files import write_json
+from pipeline.search.single_server import UNKNOWN_CONTEXT
 
 SCHEDULE = ("itself", "slower", "itself") * 10
 
@@ -57,7 +57,8 @@ def count(given: argparse.Namespace, scratch: Path) -> None:
     def compare(name: str, pair: tuple[Server, ...]) -> None:
         throttle = Throttle()
         meters = [
-            Meter(one.endpoint, requests, workload, tuning, 1, throttle=throttle) for one in pair
+            Benchmarker(one.endpoint, requests, workload, tuning, 1, throttle=throttle)
+            for one in pair
         ]
         (check,), (new, old) = until_decided(pair, meters, judge)
         print(f"{name}: {check.outcome}, {check.detail}, {len(new.rounds)} rounds", flush=True)

@@ -11,18 +11,18 @@ from pathlib import Path
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.data.reading import read_examples
-from pipeline.drift.served import measure_served, record_reference
-from pipeline.drift.text import build_corpus
-from pipeline.engine.find import find_engine
-from pipeline.engine.server import Launch, Server
+from pipeline.engines.server import Launch, Server
+from pipeline.engines.vllm.find import find_engine
 from pipeline.errors import TuneshipError
-from pipeline.hardware import GIB, this_machine
+from pipeline.evaluate.general_text import build_corpus
+from pipeline.evaluate.served_drift import measure_served, record_reference
 from pipeline.plan import Setup, plan_for
 from pipeline.quantize import Job, quantize_into
 from pipeline.quantize.export import restore_layers
 from pipeline.recipe import Calibration, Quality
-from pipeline.tune.sharing import sharing_flags
-from pipeline.tune.single import server_log
+from pipeline.runtime.hardware import GIB, this_machine
+from pipeline.search.sharing import sharing_flags
+from pipeline.search.single_server import server_log
 
 # After the format: "kv" adds KV scales, and "mixed" keeps two layers in 16 bits, as a repair does.
 LAYOUTS = (

@@ -19,11 +19,11 @@ from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import summarize
-from pipeline.engine.metrics import read_counters, watching
-from pipeline.engine.server import Server
-from pipeline.hardware import this_machine
+from pipeline.engines.server import Server
+from pipeline.engines.vllm.metrics import read_counters, watching
 from pipeline.recipe import Slo, Workload
-from pipeline.tune.single import UNKNOWN_CONTEXT
+from pipeline.runtime.hardware import this_machine
+from pipeline.search.single_server import UNKNOWN_CONTEXT
 
 STREAMS = 64
 WORKLOAD = Workload(concurrency=STREAMS, input_tokens=1024, output_tokens=128)

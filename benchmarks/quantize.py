@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.apart import measure
 from pipeline.checkpoint.compute import Compute
-from pipeline.child import TORCH_ENV
+from pipeline.runtime.subprocesses import TORCH_ENV
 
 IMPORTS = ["pipeline.quantize.compress", "pipeline.quantize.export"]
 HELD_OUT = 32
@@ -24,7 +24,7 @@ def quantize(given: argparse.Namespace, scheme: str, out: Path) -> dict[str, flo
 
     from pipeline.checkpoint.loading import load_model, place
     from pipeline.checkpoint.tokenizer import load_tokenizer
-    from pipeline.drift.logits import compare
+    from pipeline.evaluate.logits import compare
     from pipeline.quantize import Job, quantize_into
 
     tokens = load_tokenizer(given.model, False).encode(given.text.read_text(encoding="utf-8"))

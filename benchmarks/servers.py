@@ -10,15 +10,15 @@ from pipeline.bench.measure import streams_for
 from pipeline.bench.requests import Request, lengths_of
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.rope import context_length
-from pipeline.engine.find import find_engine
-from pipeline.engine.server import Launch, Server
-from pipeline.engine.turn import sole_use
-from pipeline.hardware import this_machine
+from pipeline.checkpoint.shape import shape_of
+from pipeline.engines.server import Launch, Server
+from pipeline.engines.vllm.find import find_engine
 from pipeline.manifest.serve import START_SECONDS
-from pipeline.plan.shape import shape_of
 from pipeline.recipe import Workload
-from pipeline.tune.sharing import ample_pool, sharing_flags
-from pipeline.tune.single import server_log
+from pipeline.runtime.device_lock import sole_use
+from pipeline.runtime.hardware import this_machine
+from pipeline.search.sharing import ample_pool, sharing_flags
+from pipeline.search.single_server import server_log
 
 Setup = tuple[Path, Sequence[str]]  # a model's folder, and its flags as name=value
 

@@ -17,14 +17,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from pipeline.engine.metrics import watching
+from pipeline.engines.vllm.metrics import watching
 from pipeline.errors import TuneshipError
-from pipeline.hardware import GIB, free_bytes, this_machine
 from pipeline.manifest.serve import serve
 from pipeline.registry import release_of
 from pipeline.report import RunReport
 from pipeline.report.page import reasons
 from pipeline.report.table import legend, result_table
+from pipeline.runtime.hardware import GIB, free_bytes, this_machine
 
 RECIPE = Path(__file__).with_name("seven-b.yaml")
 FLOWS = {

@@ -1,8 +1,8 @@
 """The Python interface. What is named here keeps working in later releases."""
 
 from pipeline.checks import check
-from pipeline.drift.step import drift
 from pipeline.errors import BadInput, EnvironmentFailure, Inconclusive, Rejected, TuneshipError
+from pipeline.evaluate.drift import drift
 from pipeline.explain import explain
 from pipeline.flows.deploy import deploy
 from pipeline.flows.ship import run, ship
@@ -14,7 +14,7 @@ from pipeline.plan import plan
 from pipeline.quantize import quantize
 from pipeline.recipe import Adapter, Calibration, Quality, Tuning, Workload
 from pipeline.registry import promote, publish, pull, release_of, versions
-from pipeline.tune.single import bench_model, bench_release, bench_url
+from pipeline.search.single_server import bench_model, bench_release, bench_url
 
 __all__ = [
     "Adapter",

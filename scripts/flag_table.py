@@ -1,6 +1,6 @@
 """Writes the table of `vllm serve` flags for the vLLM that this Python has, from its own parser.
 
-    /path/to/vllm/bin/python scripts/flag_table.py pipeline/engine/flag_tables
+    /path/to/vllm/bin/python scripts/flag_table.py pipeline/engines/vllm/flag_tables
 
 No GPU is needed. A line holds a flag's names, the most values that it takes, and its choices.
 """

@@ -9,8 +9,8 @@ as of the last day on which this vLLM was the newest, once for each Python, from
 import subprocess
 import sys
 
-from pipeline.engine.install import GPU_REQUIREMENTS, PYTHONS
-from pipeline.engine.versions import GPU_VERSION
+from pipeline.engines.vllm.install import GPU_REQUIREMENTS, PYTHONS
+from pipeline.engines.vllm.versions import GPU_VERSION
 
 AS_OF = "2026-08-09"
 PLATFORMS = {"x86_64": "x86_64-manylinux_2_31", "aarch64": "aarch64-manylinux_2_34"}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from pipeline.hardware import GIB
+from pipeline.runtime.hardware import GIB
 
 
 @dataclass

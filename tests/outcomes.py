@@ -2,7 +2,7 @@
 
 from pipeline.bench.stats import latency, over_rounds
 from pipeline.manifest import Flag, load_manifest
-from pipeline.tune import Outcome, Trial
+from pipeline.search import Trial, TrialResult
 from tests.releases import FORMAT_1
 
 STEADY = [1, 1.004, 0.996]
@@ -16,4 +16,4 @@ def outcome(entry, speed=1000, noise=STEADY, tuned=(), meets_slo=True, ttft=0.01
     changes = {"score": over_rounds(rounds), "rounds": rounds, "meets_slo": meets_slo}
     measured = own.model_copy(update=changes | {"figures": figures, "curve": []})
     flags = [Flag(name=name, value=value, reason="") for name, value in dict(tuned).items()]
-    return Outcome(trial=Trial(entry=entry, tuned=flags), measured=measured)
+    return TrialResult(trial=Trial(entry=entry, tuned=flags), measured=measured)

@@ -6,8 +6,8 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from pipeline.files import digest_files, files_in
 from pipeline.manifest import load_manifest, write_release
+from pipeline.runtime.files import digest_files, files_in
 
 FORMAT_1 = Path(__file__).parent / "manifest" / "format-1.json"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.tether import Tethered
+from pipeline.runtime.supervised_process import SupervisedProcess
 
 BIN = Path(sys.executable).parent
 QUIET = {
@@ -43,7 +43,7 @@ def marked(mark):
 @contextmanager
 def running(command, health, log, **env):
     path = {"PATH": os.pathsep.join([str(BIN), os.environ["PATH"]])}
-    with Tethered([*map(str, command)], os.environ | QUIET | path | env, log) as process:
+    with SupervisedProcess([*map(str, command)], os.environ | QUIET | path | env, log) as process:
 
         def healthy():
             assert process.guard.poll() is None, process.output()

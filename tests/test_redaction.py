@@ -4,11 +4,12 @@ import logging
 
 import pytest
 
-from pipeline import progress, redaction
+from pipeline import redaction
 from pipeline.errors import BadInput
 from pipeline.recipe import Tuning, Workload, load_recipe
 from pipeline.redaction import redact, redacting_logs, remember
-from pipeline.tune.single import bench_url
+from pipeline.runtime import progress
+from pipeline.search.single_server import bench_url
 
 ORDINARY = [
     "hf://acme/bot@production and mlflow://bot@champion",

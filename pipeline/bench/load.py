@@ -13,7 +13,7 @@ from itertools import count
 import aiohttp
 
 from pipeline.bench.requests import Request
-from pipeline.engine.client import Endpoint
+from pipeline.engines.client import Endpoint
 
 SILENCE_SECONDS = 120.0
 

@@ -12,8 +12,8 @@ from pipeline.bench.requests import Request
 from pipeline.bench.stats import Estimate, Figures, over_rounds, summarize, tokens_per_s
 from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import Turns
-from pipeline.engine.client import Endpoint
-from pipeline.engine.metrics import between, read_counters, watching_kv
+from pipeline.engines.client import Endpoint
+from pipeline.engines.vllm.metrics import between, read_counters, watching_kv
 from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import Tuning, Workload
 from pipeline.record import Record
@@ -86,14 +86,14 @@ def _settling_seconds(figures: Figures) -> float:
 
 
 @dataclass
-class Field:
+class BestScore:
     """What the servers in one race know of each other."""
 
     best: float = 0.0  # the highest merit so far, among those within the SLO
 
 
 @dataclass
-class Meter:
+class Benchmarker:
     endpoint: Endpoint
     requests: Sequence[Request]
     workload: Workload
@@ -115,7 +115,7 @@ class Meter:
 
     def _send(self, load: Callable[..., Probe], *settings: float) -> Probe:
         probe = partial(load, self.endpoint, self.requests, *settings)
-        return self.throttle.outlast(probe) if self.throttle else probe()
+        return self.throttle.retry_if_throttled(probe) if self.throttle else probe()
 
     def _probe(self, rate: float | None, seconds: float, turn: int) -> Probe:
         with watching_kv(self.endpoint, self.kv_use):
@@ -138,7 +138,7 @@ class Meter:
         least = min(100, math.ceil(1 / max(1 - self.workload.slo.attainment, 0.01)))
         return max(self.tuning.probe_s, least / rate)
 
-    def fixed_load(self, rivals: Field | None, look: int = 1) -> Turns[Measurement]:
+    def fixed_load(self, rivals: BestScore | None, look: int = 1) -> Turns[Measurement]:
         """Measures until there are `look` times the tuning's rounds."""
         goal, rate = self.workload.goal, self.workload.rate
         seconds = self._open_seconds(rate) if rate else self.tuning.probe_s
@@ -180,7 +180,7 @@ class Meter:
                 return figures
             seconds = _settling_seconds(figures)
 
-    def goodput(self, rivals: Field | None) -> Turns[Measurement]:
+    def goodput(self, rivals: BestScore | None) -> Turns[Measurement]:
         """Bracket the highest rate that holds the SLO, then bisect. The interval is the bracket."""
         alone = summarize([_whole(self._send(closed_loop, 1, 1))], self.workload.slo, streams=1)
         self.curve.append(alone)
@@ -275,7 +275,7 @@ class Meter:
         return [summarize([_whole(one)], self.workload.slo, streams=n) for n, one in probes.items()]
 
     def measure(
-        self, rivals: Field | None = None, found: Measurement | None = None
+        self, rivals: BestScore | None = None, found: Measurement | None = None
     ) -> Turns[Measurement]:
         """`found` is an earlier result, to confirm."""
         cold = warm_up(self.endpoint, self.requests, self.streams)

@@ -72,7 +72,7 @@ def random_text(vocabulary: int | None) -> list[Row]:
     ]
 
 
-def stand_ins(lengths: Lengths, vocabulary: int | None) -> list[Request]:
+def synthetic_requests(lengths: Lengths, vocabulary: int | None) -> list[Request]:
     """Requests of a manifest's lengths. It holds none of the user's text."""
     pairs = random.Random(0).sample([*islice(cycle(lengths.sample), BENCH_PROMPTS)], BENCH_PROMPTS)
     return _cut(random_text(vocabulary), pairs, lengths.prefix_tokens)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from pipeline.bench.load import Probe, Sample
-from pipeline.engine.metrics import ServerSide
+from pipeline.engines.vllm.metrics import ServerSide
 from pipeline.recipe import Slo
 from pipeline.record import Record
 

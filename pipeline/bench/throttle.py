@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pipeline import progress
 from pipeline.bench.load import Probe
-from pipeline.engine.metrics import watching
+from pipeline.engines.vllm.metrics import watching
 from pipeline.findings import Finding, Rule
-from pipeline.hardware import is_throttled
+from pipeline.runtime import progress
+from pipeline.runtime.hardware import is_throttled
 
 THROTTLED = Rule(
     "gpu-throttled",
@@ -29,7 +29,7 @@ class Throttle:
     lost_seconds: float = 0.0
     gave_up: bool = False
 
-    def outlast(self, probe: Callable[[], Probe]) -> Probe:
+    def retry_if_throttled(self, probe: Callable[[], Probe]) -> Probe:
         while True:
             started, seen = time.monotonic(), list[bool]()
             with watching(is_throttled, seen, GLANCE_SECONDS):

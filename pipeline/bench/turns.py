@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from itertools import count
 from typing import TypeVar
 
-from pipeline.engine.server import Server
+from pipeline.engines.server import Server
 from pipeline.errors import EnvironmentFailure
 
 T = TypeVar("T")

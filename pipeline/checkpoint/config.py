@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline.errors import BadInput
-from pipeline.files import read_json
+from pipeline.runtime.files import read_json
 
 SPELLINGS = {
     "hidden_size": ("n_embd", "d_model"),

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.tensors import DamagedShard, Slot, read_header
 from pipeline.errors import BadInput
-from pipeline.files import read_json, write_json
+from pipeline.runtime.files import read_json, write_json
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"

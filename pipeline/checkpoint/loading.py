@@ -14,13 +14,13 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from pipeline import host
 from pipeline.checkpoint import values
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import BLOCK, TOWER, Layout, quantized_layers, read_layout
 from pipeline.checkpoint.packing import read_layer
 from pipeline.errors import BadInput
+from pipeline.runtime import host
 
 Model = Any  # transformers.PreTrainedModel
 

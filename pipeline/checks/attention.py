@@ -4,9 +4,9 @@ import math
 
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.families import EXPERTS, GATED
+from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, configuring, restoring, rule
 from pipeline.checks.shapes import first_matrix
-from pipeline.checks.subject import Subject
 
 SCALE_KEYS = (
     *("query_pre_attn_scalar", "attention_multiplier", "attn_logit_softcapping"),
@@ -45,7 +45,7 @@ def attention_scale(config: Config) -> float | None:
     "Restore the base's value.",
     fixable=True,
 )
-def scale_changed(model: Subject) -> Problems:
+def scale_changed(model: CheckContext) -> Problems:
     config, ours = model.config, attention_scale(model.config)
     base = model.base.config if model.base else None
     if base and ours is not None and (theirs := attention_scale(base)):
@@ -69,7 +69,7 @@ def scale_changed(model: Subject) -> Problems:
         yield Problem(message, {"query_pre_attn_scalar": 224}, None, "warning")
 
 
-def _stored_head_dim(model: Subject) -> float | None:
+def _stored_head_dim(model: CheckContext) -> float | None:
     heads, output = model.config.get("num_attention_heads"), first_matrix(model, "o_proj")
     known = model.config.family in GATED | EXPERTS
     return output[1] / heads if known and heads and output else None
@@ -82,7 +82,7 @@ def _stored_head_dim(model: Subject) -> float | None:
     "Write the number.",
     fixable=True,
 )
-def head_dim_null(model: Subject) -> Problems:
+def head_dim_null(model: CheckContext) -> Problems:
     size = _stored_head_dim(model) or model.config.head_dim
     if model.config.text.get("head_dim", 0) is None and size and size == int(size):
         message = f"head_dim is null; the model's is {int(size)}."
@@ -96,7 +96,7 @@ def head_dim_null(model: Subject) -> Problems:
     "Restore the base's head_dim, num_attention_heads and num_key_value_heads.",
     fixable=True,
 )
-def head_dim_mismatch(model: Subject) -> Problems:
+def head_dim_mismatch(model: CheckContext) -> Problems:
     config, size, keys = model.config, _stored_head_dim(model), first_matrix(model, "k_proj")
     if not size or not config.head_dim or not config.kv_heads:
         return
@@ -135,7 +135,7 @@ def _window(config: Config) -> str:
     "Restore the base's window settings, or set sliding_window to null if no layer uses it.",
     fixable=True,
 )
-def sliding_window(model: Subject) -> Problems:
+def sliding_window(model: CheckContext) -> Problems:
     config = model.config
     if (
         model.base

@@ -4,18 +4,18 @@ from packaging.version import Version
 
 from pipeline.checkpoint.families import GATED
 from pipeline.checkpoint.layout import FUSED, ROUTER, quantized_layers, read_layout
+from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, rule
 from pipeline.checks.scan import read_rows
 from pipeline.checks.shapes import matrix_shape
-from pipeline.checks.subject import Subject
-from pipeline.engine.versions import ACT_ORDER_REMOVED
+from pipeline.engines.vllm.versions import ACT_ORDER_REMOVED
 from pipeline.errors import BadInput
 from pipeline.findings import some
 
 OWN_PART = {"awq": "qweight", "gptq": "qweight", "fp8": "weight"}
 
 
-def _fused_sets(model: Subject) -> list[list[str]]:
+def _fused_sets(model: CheckContext) -> list[list[str]]:
     modules = {name.rpartition(".")[0] for name in model.language}
     return [
         members
@@ -33,7 +33,7 @@ def _fused_sets(model: Subject) -> list[list[str]]:
     "info for a method that tuneship doesn't read.",
     "Use the config that the quantizer wrote, or remove quantization_config from 16-bit weights.",
 )
-def quantization_mismatch(model: Subject) -> Problems:
+def quantization_mismatch(model: CheckContext) -> Problems:
     try:
         layout = read_layout(model.config)
     except BadInput as error:
@@ -75,7 +75,7 @@ def quantization_mismatch(model: Subject) -> Problems:
     "vLLM serves GPTQ only as symmetric 4 or 8 bits, and reads every AWQ checkpoint as GEMM.",
     "Quantize again with `tuneship quantize`.",
 )
-def quantization_unsupported(model: Subject) -> Problems:
+def quantization_unsupported(model: CheckContext) -> Problems:
     if not (layout := model.layout):
         return
     version = str(model.config.get("quantization_config").get("version") or "gemm").lower()
@@ -98,7 +98,7 @@ def quantization_unsupported(model: Subject) -> Problems:
     "earlier versions.",
     "Quantize again with static ordering, as `tuneship quantize` does.",
 )
-def act_order(model: Subject) -> Problems:
+def act_order(model: CheckContext) -> Problems:
     if model.layout and model.layout.act_order:
         refused = Version(model.vllm) >= ACT_ORDER_REMOVED
         message = (
@@ -115,7 +115,7 @@ def act_order(model: Subject) -> Problems:
     "that don't line up.",
     "Quantize again with the group size that `tuneship plan` gives.",
 )
-def group_misaligned(model: Subject) -> Problems:
+def group_misaligned(model: CheckContext) -> Problems:
     if not (layout := model.layout) or layout.scales != "group":
         return
     widths = {
@@ -136,7 +136,7 @@ def group_misaligned(model: Subject) -> Problems:
     "vLLM serves q, k and v as one matrix, and gate and up as another, each with one scheme.",
     "Quantize all members of such a set, or none.",
 )
-def fused_mixed(model: Subject) -> Problems:
+def fused_mixed(model: CheckContext) -> Problems:
     layers = quantized_layers(model.tensors)
     sets = [members for members in _fused_sets(model) if len({m in layers for m in members}) > 1]
     if left := [module for members in sets for module in members if module not in layers]:
@@ -152,7 +152,7 @@ def fused_mixed(model: Subject) -> Problems:
     "largest.",
     "Use per-channel scales, or one scale for the whole set.",
 )
-def fused_scales(model: Subject) -> Problems:
+def fused_scales(model: CheckContext) -> Problems:
     if not model.layout or model.layout.scales != "tensor":
         return
     for members in _fused_sets(model):
@@ -173,7 +173,7 @@ def fused_scales(model: Subject) -> Problems:
     "router changes which experts run.",
     "Quantize again with the routers left out, as `tuneship quantize` does.",
 )
-def router_quantized(model: Subject) -> Problems:
+def router_quantized(model: CheckContext) -> Problems:
     if routers := [
         module for module in quantized_layers(model.tensors) if ROUTER.fullmatch(module)
     ]:

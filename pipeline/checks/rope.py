@@ -18,9 +18,9 @@ from pipeline.checkpoint.rope import (
     kind_of,
     ropes,
 )
-from pipeline.checks.context import extending
+from pipeline.checks.check_context import CheckContext
+from pipeline.checks.context_length import extending
 from pipeline.checks.rule import Problem, Problems, configuring, restoring, rule
-from pipeline.checks.subject import Subject
 
 BLOCKS = ("rope_scaling", "rope_parameters")
 DEFAULT_THETA = 10000
@@ -53,7 +53,7 @@ def _without(config: Config, key: str) -> Config:
     "Keep one spelling. --fix moves rope_scaling into rope_parameters.",
     fixable=True,
 )
-def rope_conflict(model: Subject) -> Problems:
+def rope_conflict(model: CheckContext) -> Problems:
     text = model.config.text
     for key, block in _blocks(model.config):
         old, new = (
@@ -89,7 +89,7 @@ def rope_conflict(model: Subject) -> Problems:
     "know.",
     "Restore the base's rope settings, or complete them.",
 )
-def rope_invalid(model: Subject) -> Problems:
+def rope_invalid(model: CheckContext) -> Problems:
     for rope in ropes(model.config).values():
         if problem := rope.problem():
             yield Problem(f"In config.json, {problem}.", {"settings": rope.settings})
@@ -107,7 +107,7 @@ def rope_invalid(model: Subject) -> Problems:
     "Restore the base's rope settings. If training changed them on purpose, ignore this rule.",
     fixable=True,
 )
-def rope_changed(model: Subject) -> Problems:
+def rope_changed(model: CheckContext) -> Problems:
     if not model.base or not model.files.has("config.json"):
         return
     original = ropes(model.base.config)
@@ -141,7 +141,7 @@ def rope_changed(model: Subject) -> Problems:
     "Write both spellings, with the same values.",
     fixable=True,
 )
-def rope_spelling(model: Subject) -> Problems:
+def rope_spelling(model: CheckContext) -> Problems:
     text, blocks = model.config.text, dict(_blocks(model.config))
     theta = blocks.get("rope_parameters", {}).get("rope_theta", DEFAULT_THETA)
     if theta != DEFAULT_THETA and not text.get("rope_theta") and "rope_scaling" not in blocks:
@@ -168,7 +168,7 @@ def rope_spelling(model: Subject) -> Problems:
     "DeepSeek's models, so attention differs from training.",
     "Serve with vLLM 0.35 or later.",
 )
-def rope_attention_factor(model: Subject) -> Problems:
+def rope_attention_factor(model: CheckContext) -> Problems:
     rope = ropes(model.config).get("full_attention")
     old = Version(model.vllm) < YARN_LENGTH_IS_FINAL and not model.config.get("kv_lora_rank")
     if old and rope and rope.kind == "yarn" and not rope.problem():
@@ -186,7 +186,7 @@ def rope_attention_factor(model: Subject) -> Problems:
     "Set max_position_embeddings to the whole length.",
     fixable=True,
 )
-def context(model: Subject) -> Problems:
+def context(model: CheckContext) -> Problems:
     rope, stated = (
         ropes(model.config).get("full_attention"),
         model.config.get("max_position_embeddings"),

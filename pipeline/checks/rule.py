@@ -7,9 +7,9 @@ from typing import Any
 
 from pipeline.checkpoint.config import Config, set_everywhere
 from pipeline.checkpoint.folder import CONFIG, Checkpoint
-from pipeline.checks.subject import Subject
-from pipeline.files import write_json
+from pipeline.checks.check_context import CheckContext
 from pipeline.findings import Finding, Rule, Severity
+from pipeline.runtime.files import write_json
 
 # Changes the folder's files by replacing them: they may be hard links to the user's.
 Repair = Callable[[Path], None]
@@ -29,7 +29,7 @@ Problems = Iterator[Problem]
 @dataclass(frozen=True)
 class Check:
     rule: Rule
-    look: Callable[[Subject], Problems]
+    look: Callable[[CheckContext], Problems]
 
     def finding(self, problem: Problem) -> Finding:
         found = self.rule.found(problem.message, **problem.values)
@@ -39,7 +39,7 @@ class Check:
 
 def rule(
     name: str, severity: Severity, reason: str, fix: str, *, fixable: bool = False
-) -> Callable[[Callable[[Subject], Problems]], Check]:
+) -> Callable[[Callable[[CheckContext], Problems]], Check]:
     return lambda look: Check(Rule(name, severity, reason, fix, fixable), look)
 
 

@@ -4,14 +4,14 @@ import re
 
 from pipeline.checkpoint.families import EXPERTS, GATED, PLAIN
 from pipeline.checkpoint.tensors import Slot, spans
+from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, configuring, rule
-from pipeline.checks.subject import Subject
 from pipeline.findings import some
 
 LAYER = re.compile(r"(?:.*\.)?(?:layers|h)\.(\d+)\.(.+)\.\w+")
 
 
-def matrix_shape(model: Subject, module: str) -> tuple[int, int] | None:
+def matrix_shape(model: CheckContext, module: str) -> tuple[int, int] | None:
     """Outputs and inputs, however it is packed."""
     slots, layout = model.tensors, model.layout
     if (plain := slots.get(f"{module}.weight")) and len(plain.shape) == 2:
@@ -34,13 +34,13 @@ def matrix_shape(model: Subject, module: str) -> tuple[int, int] | None:
     return (columns, rows * per_word) if layout.container == "gptq" else (rows, columns * per_word)
 
 
-def first_matrix(model: Subject, kind: str) -> tuple[int, int] | None:
+def first_matrix(model: CheckContext, kind: str) -> tuple[int, int] | None:
     modules = (name.rpartition(".")[0] for name in model.language)
     module = next((module for module in modules if module.endswith(f".{kind}")), None)
     return matrix_shape(model, module) if module else None
 
 
-def _layers(model: Subject) -> dict[int, set[str]]:
+def _layers(model: CheckContext) -> dict[int, set[str]]:
     layers: dict[int, set[str]] = {}
     for name in model.language:
         if (found := LAYER.fullmatch(name)) and not name.endswith(
@@ -50,7 +50,7 @@ def _layers(model: Subject) -> dict[int, set[str]]:
     return layers
 
 
-def _is_known(model: Subject) -> bool:
+def _is_known(model: CheckContext) -> bool:
     return bool(model.tensors) and model.config.family in GATED | PLAIN | EXPERTS
 
 
@@ -62,7 +62,7 @@ def _is_known(model: Subject) -> bool:
     "Use the config that belongs to these weights. --fix corrects vocab_size.",
     fixable=True,
 )
-def shape_mismatch(model: Subject) -> Problems:
+def shape_mismatch(model: CheckContext) -> Problems:
     if not _is_known(model):
         return
     stored = {}
@@ -91,7 +91,7 @@ def shape_mismatch(model: Subject) -> Problems:
     "A tensor that is not stored is left random, or fails the load.",
     "Export the model again.",
 )
-def tensor_missing(model: Subject) -> Problems:
+def tensor_missing(model: CheckContext) -> Problems:
     if not _is_known(model):
         return
     layers, missing = _layers(model), ["the embedding"] * (not model.embedding)
@@ -116,7 +116,7 @@ def tensor_missing(model: Subject) -> Problems:
     "Saving a peft model's inner model writes its LoRA tensors and wrapper names, not their sum.",
     "Save the adapter with the peft model's own save_pretrained, and run `tuneship merge`.",
 )
-def adapter_not_merged(model: Subject) -> Problems:
+def adapter_not_merged(model: CheckContext) -> Problems:
     if left := [name for name in model.tensors if re.search(r"\.(lora_[AB]|base_layer)\.", name)]:
         severity = "warning" if model.config.is_multimodal and not _is_known(model) else None
         yield Problem(f"The weights hold {some(left)}.", {"tensors": len(left)}, None, severity)  # type: ignore[arg-type]
@@ -142,7 +142,7 @@ def _equal(ours: Slot, theirs: Slot, full: bool) -> bool:
     "Make tie_word_embeddings agree with the stored tensors.",
     fixable=True,
 )
-def tie_mismatch(model: Subject) -> Problems:
+def tie_mismatch(model: CheckContext) -> Problems:
     head, embedding, tied = model.head, model.embedding, model.config.get("tie_word_embeddings")
     if not embedding or not _is_known(model):
         return

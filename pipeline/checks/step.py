@@ -9,13 +9,13 @@ from pathlib import Path
 from pipeline.checkpoint.folder import CONFIG, GENERATION, TOKENIZER, Checkpoint, matching
 from pipeline.checkpoint.source import fetch_model
 from pipeline.checks import attention, quantized, rope, shapes, stopping, tokenizer, weights
+from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Repair
-from pipeline.checks.subject import Subject
-from pipeline.engine.versions import target_version
+from pipeline.engines.vllm.versions import target_version
 from pipeline.errors import BadInput
-from pipeline.files import digest_file, json_text, new_folder, read_json, read_text
 from pipeline.findings import Finding, errors_in, refuse_unknown_rules
 from pipeline.record import Record
+from pipeline.runtime.files import digest_file, json_text, new_folder, read_json, read_text
 
 # Repairs run in this order, so that what one puts in place is there for the next.
 GROUPS = (weights, tokenizer, stopping, shapes, attention, rope, quantized)
@@ -43,7 +43,7 @@ class Checked(Record):
         return not errors_in(self.findings)
 
 
-def _subject(folder: Path, options: Options, base: Subject | None = None) -> Subject:
+def _subject(folder: Path, options: Options, base: CheckContext | None = None) -> CheckContext:
     files = Checkpoint(folder)
     if (
         not any(map(files.has, (CONFIG, GENERATION, TOKENIZER)))
@@ -51,13 +51,13 @@ def _subject(folder: Path, options: Options, base: Subject | None = None) -> Sub
         or files.has("adapter_config.json")
     ):
         _ = files.config  # which says what is missing
-    return Subject(
+    return CheckContext(
         files, base, target_version(options.vllm), options.trust_remote_code, options.full
     )
 
 
 def _look(
-    model: Subject, options: Options, repairs_only: bool = False
+    model: CheckContext, options: Options, repairs_only: bool = False
 ) -> Iterator[tuple[Finding, Repair | None]]:
     for check in CHECKS:
         if check.rule.name not in options.ignore and (check.rule.fixable or not repairs_only):

@@ -2,18 +2,18 @@
 
 from pipeline.checkpoint.folder import CONFIG, GENERATION
 from pipeline.checkpoint.tokenizer import id_list
+from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, Repair, copying, rule, setting
-from pipeline.checks.subject import Subject
 from pipeline.findings import some
 
 SAMPLING_DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 50, "typical_p": 1, "min_p": None}
 
 
-def _stopping_at(model: Subject, more: list[int]) -> Repair:
+def _stopping_at(model: CheckContext, more: list[int]) -> Repair:
     return setting(GENERATION, eos_token_id=[*model.stops, *more])
 
 
-def _lost_stops(model: Subject) -> list[int]:
+def _lost_stops(model: CheckContext) -> list[int]:
     if not model.base:
         return []
     # Without our tokenizer, its eos is unknown, so only what the configs list can be compared.
@@ -29,7 +29,7 @@ def _lost_stops(model: Subject) -> list[int]:
     "Copy the base's generation_config.json.",
     fixable=True,
 )
-def generation_config_missing(model: Subject) -> Problems:
+def generation_config_missing(model: CheckContext) -> Problems:
     if model.base and model.base.files.has(GENERATION) and not model.files.has(GENERATION):
         lost = _lost_stops(model)
         message = f"The base has a {GENERATION}, and this model has none."
@@ -46,7 +46,7 @@ def generation_config_missing(model: Subject) -> Problems:
     "Add the token's id to eos_token_id in generation_config.json.",
     fixable=True,
 )
-def turn_end_not_stop(model: Subject) -> Problems:
+def turn_end_not_stop(model: CheckContext) -> Problems:
     if model.turn_end and (closer := model.turn_end[0]) not in model.stops:
         stops = some(map(model.named, model.stops)) or "nothing"
         message = (
@@ -65,7 +65,7 @@ def turn_end_not_stop(model: Subject) -> Problems:
     "A model learns to stop from the token that the template puts after each answer.",
     "End each answer with the eos token in the template, and train with that.",
 )
-def turn_end_missing(model: Subject) -> Problems:
+def turn_end_missing(model: CheckContext) -> Problems:
     if model.turn_end == []:
         yield Problem("The template puts no special token after an answer.")
 
@@ -77,7 +77,7 @@ def turn_end_missing(model: Subject) -> Problems:
     "Add the base's stop tokens to eos_token_id in generation_config.json.",
     fixable=True,
 )
-def stop_token_lost(model: Subject) -> Problems:
+def stop_token_lost(model: CheckContext) -> Problems:
     if model.base and (model.files.has(GENERATION) or not model.base.files.has(GENERATION)):
         ours, theirs = model.tokenizer, model.base.tokenizer
         lost = [
@@ -98,7 +98,7 @@ def stop_token_lost(model: Subject) -> Problems:
     "With no stop token, every answer runs to the length limit.",
     "Set eos_token in tokenizer_config.json, or eos_token_id in generation_config.json.",
 )
-def no_stop_token(model: Subject) -> Problems:
+def no_stop_token(model: CheckContext) -> Problems:
     if model.tokenizer is not None and not model.stops and not model.turn_end:
         yield Problem("Neither the tokenizer nor the configs name an eos token.")
 
@@ -111,7 +111,7 @@ def no_stop_token(model: Subject) -> Problems:
     "itself (never-stops).",
     "If answers don't end, train again with a separate pad token. Changing it now repairs nothing.",
 )
-def pad_is_eos(model: Subject) -> Problems:
+def pad_is_eos(model: CheckContext) -> Problems:
     if model.tokenizer is not None:
         pad, ends = (
             model.tokenizer.pad_token_id,
@@ -131,7 +131,7 @@ def pad_is_eos(model: Subject) -> Problems:
     "Set do_sample to true, or remove the sampling values.",
     fixable=True,
 )
-def generation_config_invalid(model: Subject) -> Problems:
+def generation_config_invalid(model: CheckContext) -> Problems:
     settings = model.files.json(GENERATION)
     given = {
         k: settings[k]
@@ -150,7 +150,7 @@ def generation_config_invalid(model: Subject) -> Problems:
     "vLLM makes max_new_tokens a limit for the whole server, which no request can raise.",
     "Remove max_new_tokens from generation_config.json, unless you mean that limit.",
 )
-def generation_length_cap(model: Subject) -> Problems:
+def generation_length_cap(model: CheckContext) -> Problems:
     if cap := model.files.json(GENERATION).get("max_new_tokens"):
         yield Problem(f"No answer can be longer than {cap} tokens.", {"max_new_tokens": cap})
 
@@ -162,7 +162,7 @@ def generation_length_cap(model: Subject) -> Problems:
     "It is a warning for a special token that nothing uses.",
     "Merge with the adapter's embedding rows (save_embedding_layers=True), or correct the id.",
 )
-def token_id_range(model: Subject) -> Problems:
+def token_id_range(model: CheckContext) -> Problems:
     rows = model.embedding.shape[0] if model.embedding else model.config.get("vocab_size")
     if not rows:
         return

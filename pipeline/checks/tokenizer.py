@@ -10,9 +10,9 @@ from pipeline.checkpoint.folder import (
     matching,
 )
 from pipeline.checkpoint.tensors import FLOATS, Slot
+from pipeline.checks.check_context import ANSWER, QUESTION, CheckContext
 from pipeline.checks.rule import Problem, Problems, copying, rule, setting
 from pipeline.checks.scan import read_rows
-from pipeline.checks.subject import ANSWER, QUESTION, Subject
 from pipeline.errors import BadInput
 from pipeline.findings import some
 
@@ -26,7 +26,7 @@ COMPARED_ROWS = 512
     "Copy the training tokenizer's files beside the weights. --fix takes the base's.",
     fixable=True,
 )
-def tokenizer_missing(model: Subject) -> Problems:
+def tokenizer_missing(model: CheckContext) -> Problems:
     if model.has_weights and not model.files.has_tokenizer:
         repair = None
         if model.base and model.base.files.has_tokenizer:
@@ -43,7 +43,7 @@ def tokenizer_missing(model: Subject) -> Problems:
     "of its own that was not allowed to run.",
     "Copy the tokenizer's files again from training, or allow its code with trust_remote_code.",
 )
-def tokenizer_unreadable(model: Subject) -> Problems:
+def tokenizer_unreadable(model: CheckContext) -> Problems:
     if isinstance(model.loaded_tokenizer, BadInput):
         own_code = "auto_map" in model.files.json(TOKENIZER) and not model.trust_remote_code
         yield Problem(str(model.loaded_tokenizer), severity="warning" if own_code else None)
@@ -56,7 +56,7 @@ def tokenizer_unreadable(model: Subject) -> Problems:
     "Set tokenizer_class to PreTrainedTokenizerFast, which both versions know.",
     fixable=True,
 )
-def tokenizer_class(model: Subject) -> Problems:
+def tokenizer_class(model: CheckContext) -> Problems:
     if (name := model.files.json(TOKENIZER).get("tokenizer_class")) == "TokenizersBackend":
         repair = setting(TOKENIZER, tokenizer_class="PreTrainedTokenizerFast")
         yield Problem(f"tokenizer_class is {name}.", {"tokenizer_class": name}, repair)
@@ -70,7 +70,7 @@ def tokenizer_class(model: Subject) -> Problems:
     "Put the template that training used in chat_template.jinja. --fix takes the base's.",
     fixable=True,
 )
-def chat_template_missing(model: Subject) -> Problems:
+def chat_template_missing(model: CheckContext) -> Problems:
     if not model.files.has_tokenizer or model.template:
         return
     if model.base and model.base.template:
@@ -88,7 +88,7 @@ def chat_template_missing(model: Subject) -> Problems:
     "Make the two equal. --fix keeps chat_template.jinja.",
     fixable=True,
 )
-def chat_template_conflict(model: Subject) -> Problems:
+def chat_template_conflict(model: CheckContext) -> Problems:
     copy = model.files.json(TOKENIZER).get("chat_template")
     if (
         model.files.has(TEMPLATE)
@@ -105,7 +105,7 @@ def chat_template_conflict(model: Subject) -> Problems:
     "The template must render a question and its answer.",
     "Restore the template that training used.",
 )
-def chat_template_broken(model: Subject) -> Problems:
+def chat_template_broken(model: CheckContext) -> Problems:
     if isinstance(model.rendering, Exception):
         yield Problem(f"Rendering two turns fails: {model.rendering}.")
     elif model.rendering is not None and not (
@@ -123,7 +123,7 @@ def chat_template_broken(model: Subject) -> Problems:
     "that; its completions endpoint and most training scripts don't.",
     "Encode rendered text with add_special_tokens=false. Leave the template as it is.",
 )
-def double_bos(model: Subject) -> Problems:
+def double_bos(model: CheckContext) -> Problems:
     if isinstance(model.rendering, str) and (tokenizer := model.tokenizer) is not None:
         bos = tokenizer.bos_token_id
         if tokenizer.encode(model.rendering)[:2] == [bos, bos]:
@@ -156,7 +156,7 @@ def _untrained(matrix: Slot, ids: list[int], added: list[int]) -> list[int]:
     "Train again with trainable_token_indices or modules_to_save, or start from the instruct "
     "model.",
 )
-def untrained_special_token(model: Subject) -> Problems:
+def untrained_special_token(model: CheckContext) -> Problems:
     if model.tokenizer is None or not model.template_tokens:
         return
     added = sorted(model.tokenizer.added_tokens_decoder)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pipeline.checkpoint.families import NEEDS_BFLOAT16
 from pipeline.checkpoint.folder import INDEX, Checkpoint, matching, write_index
+from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, configuring, rule
-from pipeline.checks.subject import Subject
 from pipeline.findings import some
 
 FLOAT16_MAX = 65504
@@ -27,7 +27,7 @@ WEIGHT_LIKE = (
     "each tensor, so that a check takes seconds.",
     "Use --full to read every value. A run always does.",
 )
-def weights_not_read(model: Subject) -> Problems:
+def weights_not_read(model: CheckContext) -> Problems:
     if not model.has_weights:
         yield Problem("There are no weights, so only the other files were checked.")
     elif not model.files.shards:
@@ -44,7 +44,7 @@ def weights_not_read(model: Subject) -> Problems:
     "The index lists a file that is not there.",
     "Copy or download the model again.",
 )
-def shard_missing(model: Subject) -> Problems:
+def shard_missing(model: CheckContext) -> Problems:
     if not model.has_weights:
         return
     names = {shard.name for shard in model.files.shards}
@@ -66,7 +66,7 @@ def shard_missing(model: Subject) -> Problems:
     "An interrupted copy or a full disk leaves a shard shorter than its header says.",
     "Copy or download the file again.",
 )
-def shard_damaged(model: Subject) -> Problems:
+def shard_damaged(model: CheckContext) -> Problems:
     for message in model.damage:
         yield Problem(message)
 
@@ -84,7 +84,7 @@ def _reindex(folder: Path) -> None:
     "Write the index again from the shards, or export again if tensors are gone.",
     fixable=True,
 )
-def index_mismatch(model: Subject) -> Problems:
+def index_mismatch(model: CheckContext) -> Problems:
     listed, stored = model.files.weight_map, model.tensors
     if not stored or (not listed and len(model.files.shards) == 1):
         return
@@ -109,7 +109,7 @@ def index_mismatch(model: Subject) -> Problems:
     "Keep only the index's shards in the folder.",
     fixable=True,
 )
-def stray_weights(model: Subject) -> Problems:
+def stray_weights(model: CheckContext) -> Problems:
     if not model.tensors:
         return
     stray = [
@@ -132,7 +132,7 @@ def stray_weights(model: Subject) -> Problems:
     "One NaN or infinity spreads to every output.",
     "Take an earlier checkpoint, or export again in bfloat16.",
 )
-def weights_non_finite(model: Subject) -> Problems:
+def weights_non_finite(model: CheckContext) -> Problems:
     if bad := sorted(name for name, peak in model.scan.peaks.items() if math.isinf(peak)):
         yield Problem(f"{some(bad)} holds NaN or infinity.", {"tensors": bad[:50]})
 
@@ -146,7 +146,7 @@ def weights_non_finite(model: Subject) -> Problems:
     "Set the config's dtype to bfloat16, and serve on a GPU that has it.",
     fixable=True,
 )
-def fp16_overflow(model: Subject) -> Problems:
+def fp16_overflow(model: CheckContext) -> Problems:
     config, half = model.config, model.config.dtype == "float16"
     keys = [key for key in ("dtype", "torch_dtype") if key in config.raw or key in config.text]
     repair = configuring(dict.fromkeys(keys, "bfloat16")) if half else None

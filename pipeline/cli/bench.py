@@ -8,7 +8,7 @@ from typer import Argument, Option
 from pipeline.cli.frame import Engine, Profile, Reply, Trust, given, words
 
 if TYPE_CHECKING:
-    from pipeline.tune.single import Benchmark
+    from pipeline.search.single_server import Benchmark
 
 
 Rounds = Annotated[int, Option(min=2, help="Repeats of the probe. Intervals are over these.")]
@@ -90,7 +90,7 @@ def bench(
     """Measure latency, throughput or goodput under a workload."""
     from pipeline.recipe import Tuning, Workload, validated
     from pipeline.registry.operations import names_a_release, release_of
-    from pipeline.tune.single import bench_model, bench_release, bench_url
+    from pipeline.search.single_server import bench_model, bench_release, bench_url
 
     settings = given(
         preset=preset,

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
-from pipeline import progress
 from pipeline.cli.tables import printable
+from pipeline.runtime import progress
 
 QUIET_SECONDS = 20
 

@@ -147,7 +147,7 @@ def gc(
     """Remove old and unfinished entries from the store. Registries are left alone."""
     from pipeline.cli.tables import say
     from pipeline.errors import BadInput
-    from pipeline.store import Store
+    from pipeline.runtime.store import Store
 
     if not (out / "store").is_dir():
         raise BadInput(f"{out} holds no store. Name the folder that runs use with --out.")
@@ -169,9 +169,9 @@ def rules() -> Reply:
 
 def schema(of: Annotated[Literal["recipe", "manifest"], Argument()]) -> Reply:
     """Print the JSON Schema of recipes or of manifests."""
-    from pipeline.files import json_text
     from pipeline.manifest import Manifest
     from pipeline.recipe import Recipe
+    from pipeline.runtime.files import json_text
 
     document = (Recipe if of == "recipe" else Manifest).model_json_schema()
     return Reply(document, lambda: print(json_text(document), end=""))

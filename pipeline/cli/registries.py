@@ -28,8 +28,9 @@ def publish(
     manifest: Release, target: Annotated[str, Argument(help=KINDS)] = DEFAULT, sign: Sign = None
 ) -> Reply:
     """Add a release to a registry."""
-    from pipeline import progress, registry
+    from pipeline import registry
     from pipeline.cli.tables import say
+    from pipeline.runtime import progress
 
     with progress.stage("publish"):
         done = registry.publish(manifest, target, sign=sign)
@@ -42,8 +43,9 @@ def pull(
     verify: Verify = None,
 ) -> Reply:
     """Fetch a release, and verify its digests."""
-    from pipeline import progress, registry
+    from pipeline import registry
     from pipeline.cli.tables import say
+    from pipeline.runtime import progress
 
     with progress.stage("pull"):
         release = registry.pull(reference, out, verify=verify)

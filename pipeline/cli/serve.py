@@ -22,7 +22,7 @@ def serve(
     from pipeline.cli.tables import say
     from pipeline.manifest.serve import serve
     from pipeline.registry import release_of
-    from pipeline.tune.single import server_log
+    from pipeline.search.single_server import server_log
 
     release = release_of(manifest, verify=verify)
     log, stack = server_log("serve"), ExitStack()

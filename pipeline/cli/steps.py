@@ -35,10 +35,10 @@ def merge(
     trust_remote_code: RemoteCode = False,
 ) -> Reply:
     """Merge LoRA adapters into their base, or refuse with the way out."""
-    from pipeline import progress
     from pipeline.cli import tables
     from pipeline.merge import merge
     from pipeline.recipe import Adapter, validated
+    from pipeline.runtime import progress
 
     paths = adapter or []
     if len(weights := weight or [1.0] * len(paths)) != len(paths):
@@ -126,7 +126,7 @@ def plan(
 ) -> Reply:
     """Predict each scheme's kernel, memory and speed ceiling from config.json."""
     from pipeline.cli import tables
-    from pipeline.plan import Candidate, plan
+    from pipeline.plan import SchemePlan, plan
     from pipeline.report.table import number, short_kernel
 
     result = plan(
@@ -139,7 +139,7 @@ def plan(
         output_tokens=output_tokens,
     )
 
-    def row(one: Candidate) -> dict[str, str]:
+    def row(one: SchemePlan) -> dict[str, str]:
         figures = {
             "GiB": one.weights_bytes and one.weights_bytes / 2**30,
             "KV tokens": one.kv_tokens,
@@ -195,10 +195,10 @@ def quantize(
     trust_remote_code: RemoteCode = False,
 ) -> Reply:
     """Make one quantized artifact."""
-    from pipeline.child import TORCH_ENV
     from pipeline.cli import tables
     from pipeline.quantize import quantize
     from pipeline.recipe import Calibration, validated
+    from pipeline.runtime.subprocesses import TORCH_ENV
 
     settings = given(
         samples=samples,
@@ -246,10 +246,10 @@ def drift(
     trust_remote_code: RemoteCode = False,
 ) -> Reply:
     """Measure how far a candidate's logits are from a reference's."""
-    from pipeline import progress
     from pipeline.cli import tables
-    from pipeline.drift.step import drift
+    from pipeline.evaluate.drift import drift
     from pipeline.recipe import Quality, validated
+    from pipeline.runtime import progress
 
     quality = validated(
         Quality,

@@ -12,10 +12,10 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
-from pipeline import progress
 from pipeline.data.rows import Example, example_from, is_header
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.files import open_text
+from pipeline.runtime import progress
+from pipeline.runtime.files import open_text
 
 MAX_BYTES = 2 * 2**30
 QUICK_BYTES = 16 * 2**20

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from pipeline import progress
 from pipeline.data.reading import Columns, read_rows
 from pipeline.errors import BadInput
+from pipeline.runtime import progress
 
 # As Mooncake's, Azure's and BurstGPT's traces and OpenAI's usage records name them.
 INPUTS = ("inputlength", "inputtokens", "prompttokens", "contexttokens", "requesttokens")

@@ -6,10 +6,10 @@ from typing import Any
 import yaml
 
 from pipeline.demo.data import BASE, write_data
-from pipeline.files import write_text
-from pipeline.hardware import this_machine
 from pipeline.manifest import open_release
 from pipeline.manifest.serve import serve
+from pipeline.runtime.files import write_text
+from pipeline.runtime.hardware import this_machine
 
 QUESTION = "Can I take my bicycle to Fogholm on Sunday? I leave from Dunmere."
 ANSWER_TOKENS = 80

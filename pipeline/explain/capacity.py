@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.layout import SCHEMES, UNQUANTIZED, Layout
 from pipeline.checkpoint.rope import context_length
-from pipeline.engine.logs import Startup
+from pipeline.checkpoint.shape import Refused, Shape, shape_of
+from pipeline.engines.vllm import memory
+from pipeline.engines.vllm.kernels import SLOW, Host
+from pipeline.engines.vllm.logs import Startup
 from pipeline.explain import rules
 from pipeline.explain.launch import Launch
 from pipeline.findings import Finding
-from pipeline.hardware import GIB
-from pipeline.plan import Setup, memory, plan_for
+from pipeline.plan import Setup, plan_for
 from pipeline.plan.audit import SLOW_KERNEL
-from pipeline.plan.kernels import SLOW, Host
-from pipeline.plan.shape import Refused, Shape, shape_of
+from pipeline.runtime.hardware import GIB
 
 FEW_REQUESTS = 16
 

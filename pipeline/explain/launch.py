@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline.engine.flag_table import flag_table, nearest
-from pipeline.engine.flags import arguments
+from pipeline.engines.vllm.flag_table import flag_table, nearest
+from pipeline.engines.vllm.flags import arguments
 from pipeline.errors import BadInput
 from pipeline.explain import rules
 from pipeline.findings import Finding

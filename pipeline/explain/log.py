@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from pipeline.engine.logs import Startup, failure_cause
+from pipeline.engines.vllm.kernels import LEGACY_AWQ, SLOW
+from pipeline.engines.vllm.logs import Startup, failure_cause
 from pipeline.explain import rules
 from pipeline.findings import Finding
 from pipeline.plan.audit import SLOW_KERNEL
-from pipeline.plan.kernels import LEGACY_AWQ, SLOW
 
 _ONE_STREAM = re.compile(r"generation throughput: ([\d.]+) tokens/s, Running: 1 reqs")
 _STOPPED = re.compile(r"initialization failed|EngineDeadError|: error: |Traceback \(most recent")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pipeline.explain import rules
 from pipeline.explain.launch import Launch
 from pipeline.findings import Finding
-from pipeline.hardware import Device
+from pipeline.runtime.hardware import Device
 
 DEFAULT_ON = ("enable-chunked-prefill", "enable-prefix-caching", "async-scheduling")
 TRADES = {

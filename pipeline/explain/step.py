@@ -7,8 +7,8 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import Layout, read_layout
 from pipeline.checkpoint.source import fetch_model
-from pipeline.engine.logs import read_startup
-from pipeline.engine.versions import target_version
+from pipeline.engines.vllm.logs import read_startup
+from pipeline.engines.vllm.versions import target_version
 from pipeline.errors import BadInput, TuneshipError
 from pipeline.explain import rules
 from pipeline.explain.capacity import Deployment, judge_capacity
@@ -17,8 +17,8 @@ from pipeline.explain.log import judge_log, logged_version
 from pipeline.explain.model import judge_context, judge_quantization
 from pipeline.explain.settings import judge_settings
 from pipeline.findings import Finding
-from pipeline.hardware import Device, device_named, this_machine
 from pipeline.plan import Setup
+from pipeline.runtime.hardware import Device, device_named, this_machine
 
 ORDER = ("error", "warning", "info")
 

@@ -9,8 +9,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 
 from pipeline.errors import BadInput
-from pipeline.flows.pools import FLOW, pool_deployment
 from pipeline.flows.server import require_own_server
+from pipeline.flows.several_targets import FLOW, pool_deployment
 from pipeline.flows.ship import ship
 from pipeline.recipe import load_recipe
 from pipeline.record import Record

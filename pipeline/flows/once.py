@@ -7,9 +7,9 @@ from filelock import FileLock
 from prefect import get_run_logger
 from pydantic import ValidationError
 
-from pipeline import progress
-from pipeline.files import digest_of, write_text
 from pipeline.report import RunReport
+from pipeline.runtime import progress
+from pipeline.runtime.files import digest_of, write_text
 
 
 def only_once(out: Path, key: object, carry_out: Callable[[], RunReport]) -> RunReport:

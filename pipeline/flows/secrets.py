@@ -7,11 +7,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
 
-from pipeline import progress
 from pipeline.manifest import environment
 from pipeline.recipe import Recipe
 from pipeline.redaction import redact, redact_document
 from pipeline.report.secrets import public_override, public_recipe
+from pipeline.runtime import progress
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -14,13 +14,13 @@ from prefect import get_client, settings
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
-from pipeline import progress
-from pipeline.engine.client import Endpoint
-from pipeline.engine.install import cache_folder
-from pipeline.engine.logs import failure_cause
+from pipeline.engines.client import Endpoint
+from pipeline.engines.vllm.logs import failure_cause
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.redaction import redact, remember
-from pipeline.tether import Tethered, free_port
+from pipeline.runtime import progress
+from pipeline.runtime.cache import cache_folder
+from pipeline.runtime.supervised_process import SupervisedProcess, free_port
 
 START_SECONDS = 300
 # As Prefect sets them for its own ephemeral server, which would outlive a killed run.
@@ -49,7 +49,7 @@ def require_own_server(purpose: str) -> None:
         )
 
 
-def _wait(server: Tethered, url: str) -> None:
+def _wait(server: SupervisedProcess, url: str) -> None:
     deadline = time.monotonic() + START_SECONDS
     while server.guard.poll() is None and time.monotonic() < deadline:
         try:
@@ -97,7 +97,7 @@ def prefect_server(log: Path) -> Iterator[None]:
     url = f"http://127.0.0.1:{port}/api"
     with ExitStack() as stack:
         with progress.stage("start Prefect"), FileLock(home / "migration.lock"):
-            _wait(stack.enter_context(Tethered(command, env, log)), url)
+            _wait(stack.enter_context(SupervisedProcess(command, env, log)), url)
         direct = ",".join(
             filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
         )

@@ -13,18 +13,18 @@ from typing import Any
 from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from pipeline.engine.find import asking_ahead
+from pipeline.engines.vllm.find import asking_ahead
 from pipeline.errors import BadInput, TuneshipError, crashes_logged
-from pipeline.flows.line import one_target
 from pipeline.flows.once import only_once
-from pipeline.flows.pools import FLOW, several_targets
 from pipeline.flows.server import prefect_server, require_own_server
+from pipeline.flows.several_targets import FLOW, several_targets
+from pipeline.flows.single_target import one_target
 from pipeline.flows.tasks import as_task, recorded
 from pipeline.recipe import load_recipe
 from pipeline.report import RunReport
-from pipeline.stages import finish, inputs
-from pipeline.stages.run import Run
-from pipeline.stages.target import locate
+from pipeline.steps import finish, inputs
+from pipeline.steps.run import Run
+from pipeline.steps.target import locate
 
 THREADS = 64  # they mostly wait; memory decides what runs at once
 

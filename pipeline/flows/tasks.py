@@ -10,14 +10,15 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import MissingContextError
 
-from pipeline import markdown, progress
+from pipeline import markdown
 from pipeline.errors import EnvironmentFailure, Rejected, TuneshipError
 from pipeline.flows.secrets import redact_log_files, with_real_values, withhold_values
 from pipeline.redaction import redact_error, redacting_logs
 from pipeline.report.page import headline, reasons
 from pipeline.report.secrets import public_report
 from pipeline.report.table import legend, result_table
-from pipeline.stages.run import Run
+from pipeline.runtime import progress
+from pipeline.steps.run import Run
 
 T = TypeVar("T")
 

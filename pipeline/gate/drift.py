@@ -6,8 +6,8 @@ no recipe would have accepted fails the gate.
 
 import math
 
-from pipeline.drift.results import Verdict
-from pipeline.drift.served import ServedDrift, objections
+from pipeline.evaluate.drift_results import Verdict
+from pipeline.evaluate.served_drift import ServedDrift, objections
 from pipeline.gate.judge import Check
 from pipeline.recipe import Quality
 

@@ -13,7 +13,7 @@ from pipeline.bench.stats import Estimate, over_rounds
 from pipeline.errors import BadInput, Inconclusive, Rejected
 from pipeline.record import Record
 
-Outcome = Literal["pass", "fail", "inconclusive"]
+TrialResult = Literal["pass", "fail", "inconclusive"]
 
 CONFIDENCE = 0.9  # each side of the interval is a one-sided 95% bound
 LOOK_CONFIDENCE = 0.96  # for each look at growing evidence, so that all three keep that bound
@@ -25,7 +25,7 @@ OBJECTIVES = {"throughput": "throughput", "latency": "e2e.mean", "goodput": "goo
 
 class Check(Record):
     name: str
-    outcome: Outcome
+    outcome: TrialResult
     detail: str
     too_close: bool = Field(default=False, exclude=True)  # more rounds may decide it
 
@@ -42,7 +42,7 @@ class Regression(Record):
 
 
 class Gate(Record):
-    outcome: Outcome
+    outcome: TrialResult
     evidence: Literal["recorded", "measured"]
     checks: list[Check]
     notes: list[str] = []
@@ -64,7 +64,7 @@ class Gate(Record):
         ]
 
 
-def overall(checks: Iterable[Check]) -> Outcome:
+def overall(checks: Iterable[Check]) -> TrialResult:
     outcomes = {check.outcome for check in checks}
     return "fail" if "fail" in outcomes else "pass" if outcomes == {"pass"} else "inconclusive"
 

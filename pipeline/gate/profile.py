@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pipeline.bench.load import Probe
 from pipeline.bench.measure import Measurement
-from pipeline.drift.results import Verdict
+from pipeline.evaluate.drift_results import Verdict
 from pipeline.gate.comparable import allowing_for_machines
 from pipeline.gate.drift import drift_failures, drift_within_limit
 from pipeline.gate.judge import DRIFT, OBJECTIVES, Check, Regression, against_baseline, within_limit

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from pipeline.bench.measure import Measurement
-from pipeline.drift.results import Verdict
+from pipeline.evaluate.drift_results import Verdict
 from pipeline.gate.judge import SPEED, Check, against_baseline
 
 

@@ -4,26 +4,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from pipeline import progress
-from pipeline.bench.measure import Measurement, Meter, streams_for, warm_up
-from pipeline.bench.requests import stand_ins
+from pipeline.bench.measure import Benchmarker, Measurement, streams_for, warm_up
+from pipeline.bench.requests import synthetic_requests
 from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import LOOKS, Turns, take_turns
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.engine.find import find_engine
-from pipeline.engine.server import Launch, Server
-from pipeline.engine.turn import sole_use
+from pipeline.checkpoint.shape import shape_of
+from pipeline.engines.server import Launch, Server
+from pipeline.engines.vllm.find import find_engine
+from pipeline.engines.vllm.memory import working_bytes
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.gate.baseline import reading_baseline
 from pipeline.gate.judge import Check, overall
-from pipeline.hardware import GIB, Device, free_bytes, other_users, this_machine
 from pipeline.manifest import Profile, Release
 from pipeline.manifest.serve import START_SECONDS, launch_of
-from pipeline.plan.memory import working_bytes
-from pipeline.plan.shape import shape_of
 from pipeline.recipe import Tuning
-from pipeline.tune.sharing import SERVER_BYTES, ample_pool, sharing_flags
-from pipeline.tune.single import server_log
+from pipeline.runtime import progress
+from pipeline.runtime.device_lock import sole_use
+from pipeline.runtime.hardware import GIB, Device, free_bytes, other_users, this_machine
+from pipeline.search.sharing import SERVER_BYTES, ample_pool, sharing_flags
+from pipeline.search.single_server import server_log
 
 Contender = tuple[Release, Profile]
 
@@ -89,22 +89,22 @@ def running(
 
 def meters_for(
     contenders: Sequence[Contender], servers: Sequence[Server], tuning: Tuning, throttle: Throttle
-) -> list[Meter]:
+) -> list[Benchmarker]:
     """All get the first one's workload."""
     profile = contenders[0][1]
     sizes = [
         Checkpoint(release.folder / own.weights).config.get("vocab_size", 0)
         for release, own in contenders
     ]
-    requests = stand_ins(profile.lengths, min(sizes))
+    requests = synthetic_requests(profile.lengths, min(sizes))
     streams = streams_for(profile.workload, profile.machine.device.is_cpu)
     return [
-        Meter(server.endpoint, requests, profile.workload, tuning, streams, throttle=throttle)
+        Benchmarker(server.endpoint, requests, profile.workload, tuning, streams, throttle=throttle)
         for server in servers
     ]
 
 
-def _rounds(meter: Meter, known: Measurement | None, look: int) -> Turns[Measurement]:
+def _rounds(meter: Benchmarker, known: Measurement | None, look: int) -> Turns[Measurement]:
     if look == LOOKS[0]:
         warm_up(meter.endpoint, meter.requests, meter.streams)
         yield
@@ -115,7 +115,7 @@ def _rounds(meter: Meter, known: Measurement | None, look: int) -> Turns[Measure
 
 def until_decided(
     servers: Sequence[Server],
-    meters: Sequence[Meter],
+    meters: Sequence[Benchmarker],
     judge: Callable[[list[Measurement]], list[Check]],
     known: Measurement | None = None,
 ) -> tuple[list[Check], list[Measurement]]:

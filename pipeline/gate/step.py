@@ -12,11 +12,11 @@ from pipeline.gate.drift import drift_notes
 from pipeline.gate.judge import DRIFT, Check, Gate, Regression, overall, refuse_unknown_metrics
 from pipeline.gate.profile import ProfileGate
 from pipeline.gate.remeasure import meters_for, running, until_decided
-from pipeline.hardware import this_machine
 from pipeline.manifest import Manifest
 from pipeline.recipe import Tuning
 from pipeline.registry import manifest_of, promote, release_of
 from pipeline.registry.operations import reference_in, refuse_bad_alias
+from pipeline.runtime.hardware import this_machine
 
 ROUNDS, PROBE_SECONDS, TOLERANCE = 8, 3.0, 0.05
 

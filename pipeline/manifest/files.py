@@ -5,10 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.errors import BadInput, Rejected
-from pipeline.files import digest_files, digest_of, files_in, link_or_copy, read_json, write_json
 from pipeline.findings import some
 from pipeline.manifest.schema import FORMAT_VERSION, Manifest
 from pipeline.recipe import validated
+from pipeline.runtime.files import (
+    digest_files,
+    digest_of,
+    files_in,
+    link_or_copy,
+    read_json,
+    write_json,
+)
 
 MANIFEST = "manifest.json"
 SIGNATURE = "model.sig"  # the name that model-signing gives it

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import BadInput
-from pipeline.hardware import GIB, MIB, Device
 from pipeline.manifest.environment import flag_variable, is_withheld, is_withheld_flag
 from pipeline.manifest.files import MANIFEST
 from pipeline.manifest.launch_command import (
@@ -28,6 +27,7 @@ from pipeline.manifest.launch_command import (
 )
 from pipeline.manifest.render import to_yaml
 from pipeline.manifest.schema import Manifest, Profile
+from pipeline.runtime.hardware import GIB, MIB, Device
 
 RELEASES, LOGIN = "/releases", "/login"
 PROBE_SECONDS = 10

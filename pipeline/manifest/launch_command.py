@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pipeline.engine.flags import arguments
-from pipeline.engine.versions import target_version
+from pipeline.engines.vllm.flags import arguments
+from pipeline.engines.vllm.versions import target_version
 from pipeline.errors import BadInput
 from pipeline.manifest.environment import flag_variable, is_withheld, is_withheld_flag
 from pipeline.manifest.schema import Manifest, Profile

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.engine.flags import portable
+from pipeline.engines.vllm.flags import portable
 from pipeline.manifest.environment import flag_variable, is_withheld, is_withheld_flag
 from pipeline.manifest.launch_command import (
     API_KEY,

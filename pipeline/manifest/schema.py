@@ -7,15 +7,15 @@ from pydantic import ConfigDict, Field, StringConstraints, model_validator
 from pipeline.bench.measure import Measurement
 from pipeline.bench.requests import Lengths
 from pipeline.checkpoint.source import Origin
-from pipeline.drift.results import Verdict
-from pipeline.drift.served import ServedDrift
-from pipeline.engine.logs import Startup
+from pipeline.engines.vllm.logs import Startup
 from pipeline.errors import BadInput
-from pipeline.files import FileDigest, folder_digest
+from pipeline.evaluate.drift_results import Verdict
+from pipeline.evaluate.served_drift import ServedDrift
 from pipeline.findings import Finding
-from pipeline.hardware import Machine
 from pipeline.recipe import Name, Workload
 from pipeline.record import Record
+from pipeline.runtime.files import FileDigest, folder_digest
+from pipeline.runtime.hardware import Machine
 
 FORMAT_VERSION = 1
 PINNED = "Set in the recipe."  # a flag's reason, by which the gate knows it in stored manifests

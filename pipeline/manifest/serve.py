@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline import progress
 from pipeline.bench.measure import streams_for, warm_up
-from pipeline.bench.requests import stand_ins
+from pipeline.bench.requests import synthetic_requests
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.engine.find import Engine, find_engine
-from pipeline.engine.flags import arguments
-from pipeline.engine.server import Launch, Server
+from pipeline.engines.server import Launch, Server
+from pipeline.engines.vllm.find import Engine, find_engine
+from pipeline.engines.vllm.flags import arguments
 from pipeline.errors import BadInput
 from pipeline.findings import some
-from pipeline.hardware import Machine, this_machine
 from pipeline.manifest import environment
 from pipeline.manifest.consent import needs_consent
 from pipeline.manifest.files import Release
 from pipeline.manifest.schema import Profile
+from pipeline.runtime import progress
+from pipeline.runtime.hardware import Machine, this_machine
 
 START_SECONDS = 1800
 # Whoever is asked for --trust must see which code a variable would load.
@@ -81,6 +81,8 @@ def serve(
         with progress.stage("start vLLM"):
             server.wait_ready(START_SECONDS)
         with progress.stage("warm up"):
-            requests = stand_ins(chosen.lengths, Checkpoint(launch.model).config.get("vocab_size"))
+            requests = synthetic_requests(
+                chosen.lengths, Checkpoint(launch.model).config.get("vocab_size")
+            )
             warm_up(server.endpoint, requests, streams_for(chosen.workload, machine.device.is_cpu))
         yield server

@@ -19,10 +19,10 @@ from pipeline.checkpoint.folder import (
 from pipeline.checkpoint.rope import ropes
 from pipeline.checkpoint.tokenizer import load_tokenizer, stop_ids
 from pipeline.errors import BadInput
-from pipeline.files import write_json
 from pipeline.findings import Finding
 from pipeline.merge import rules
 from pipeline.merge.sources import MergeInputs
+from pipeline.runtime.files import write_json
 
 
 def _homes(inputs: MergeInputs) -> list[Checkpoint]:

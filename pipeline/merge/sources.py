@@ -10,8 +10,8 @@ from typing import Any
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.source import HUB_ID, Origin, Source, fetch, fetch_model
 from pipeline.errors import BadInput
-from pipeline.files import read_json
 from pipeline.recipe import Adapter
+from pipeline.runtime.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -12,13 +12,13 @@ from pipeline.checkpoint.folder import CONFIG, Checkpoint, copy_into, write_inde
 from pipeline.checkpoint.source import Origin
 from pipeline.checkpoint.tensors import Slot
 from pipeline.errors import BadInput
-from pipeline.files import new_folder, write_text
 from pipeline.findings import Finding
 from pipeline.merge import rules
 from pipeline.merge.side_files import training_context, write_side_files
 from pipeline.merge.sources import AdapterOrigin, MergeInputs, fetch_inputs
 from pipeline.recipe import Adapter
 from pipeline.record import Record
+from pipeline.runtime.files import new_folder, write_text
 
 RECORD = "tuneship-merge.json"
 ROUNDING_WARNING = 0.5
@@ -125,7 +125,7 @@ def verify_merge(
     import torch
 
     from pipeline.checkpoint.loading import load_model, place
-    from pipeline.drift.logits import compare
+    from pipeline.evaluate.logits import compare
     from pipeline.merge.plan import plan_merge
     from pipeline.merge.unmerged import attach
 

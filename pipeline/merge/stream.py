@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipeline import host, progress
 from pipeline.checkpoint import values
 from pipeline.checkpoint.folder import SINGLE, write_index
 from pipeline.checkpoint.tensors import ITEM_BYTES, Slot, copy_tensor, create_shard, spans
@@ -19,6 +18,7 @@ from pipeline.errors import BadInput
 from pipeline.merge.arithmetic import RowMerger, expert_updates
 from pipeline.merge.edits import Edit
 from pipeline.merge.plan import MergePlan
+from pipeline.runtime import host, progress
 
 BLOCK_VALUES = 2**22
 SAMPLED_VALUES = 2**17

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from pipeline.engine.logs import Startup
+from pipeline.engines.vllm.kernels import SLOW
+from pipeline.engines.vllm.logs import Startup
 from pipeline.findings import Finding, Rule
-from pipeline.hardware import GIB
-from pipeline.plan.kernels import SLOW
-from pipeline.plan.step import Candidate
+from pipeline.plan.step import SchemePlan
+from pipeline.runtime.hardware import GIB
 
 TOLERANCE = 0.05
 LOG_PRECISION = GIB / 100
@@ -32,7 +32,7 @@ MEMORY_OFF = Rule(
 RULES = [SLOW_KERNEL, OTHER_KERNEL, MEMORY_OFF]
 
 
-def audit(name: str, planned: Candidate, seen: Startup, default_memory: bool) -> Iterator[Finding]:
+def audit(name: str, planned: SchemePlan, seen: Startup, default_memory: bool) -> Iterator[Finding]:
     for kernel in seen.kernels:
         if kernel in SLOW:
             yield SLOW_KERNEL.found(f"{name} runs on {kernel}.", kernel=kernel)

@@ -15,20 +15,28 @@ from pipeline.checkpoint.layout import (
     read_layout,
     scheme_of,
 )
+from pipeline.checkpoint.shape import Refused, Shape, shape_of
 from pipeline.checkpoint.source import fetch_model
-from pipeline.engine.versions import target_version
+from pipeline.engines.vllm import memory
+from pipeline.engines.vllm.kernels import (
+    MARLIN_GROUPS,
+    SLOW,
+    Host,
+    Marlin,
+    hazard,
+    marlin_fit,
+    select,
+)
+from pipeline.engines.vllm.versions import target_version
 from pipeline.errors import BadInput
-from pipeline.hardware import GIB, Device, device_named, this_machine
-from pipeline.plan import memory
-from pipeline.plan.kernels import MARLIN_GROUPS, SLOW, Host, Marlin, hazard, marlin_fit, select
-from pipeline.plan.shape import Refused, Shape, shape_of
 from pipeline.record import Record
+from pipeline.runtime.hardware import GIB, Device, device_named, this_machine
 
 CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 READ_VERSIONS = ("0.26", "0.35")
 
 
-class Candidate(Record):
+class SchemePlan(Record):
     """None means unknown, or that it doesn't apply."""
 
     scheme: str
@@ -52,7 +60,7 @@ class Plan(Record):
     vllm: str
     input_tokens: int
     output_tokens: int
-    candidates: list[Candidate]
+    candidates: list[SchemePlan]
     notes: list[str]
 
 
@@ -111,15 +119,15 @@ def _remarks(shape: Shape, layout: Layout, kernels: list[str], host: Host) -> li
 
 def _candidate(
     config: Config, scheme: str, layout: Layout | None, setup: Setup, made_here: bool
-) -> Candidate:
+) -> SchemePlan:
     host, device = Host(setup.device, setup.vllm, config.dtype == "float16"), setup.device
     try:
         if not (shape := shape_of(config, setup.tp)):
             reason = f"unknown: tuneship can't size the {config.family} architecture."
             group = layout.group_size if layout else None
-            return Candidate(scheme=scheme, runs=None, reason=reason, group_size=group)
+            return SchemePlan(scheme=scheme, runs=None, reason=reason, group_size=group)
     except Refused as refusal:
-        return Candidate(scheme=scheme, runs=False, reason=str(refusal), marlin_compatible=False)
+        return SchemePlan(scheme=scheme, runs=False, reason=str(refusal), marlin_compatible=False)
     marlin, remarks = None, []
     if layout:
         narrow = next((one for one in shape.linears if one.inputs % 128), None)
@@ -130,7 +138,7 @@ def _candidate(
         marlin, why = max(fits, key=lambda fit: ("fits", "padded", "no").index(fit[0]))
         remarks += [why] * bool(why and not device.is_cpu)
     weights = memory.weights_bytes(shape, layout)
-    outlook = Candidate(
+    outlook = SchemePlan(
         scheme=scheme,
         runs=False,
         reason="",

@@ -21,7 +21,6 @@ from transformers.conversion_mapping import (
     register_checkpoint_conversion_mapping,
 )
 
-from pipeline import progress
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import FUSED
@@ -40,6 +39,7 @@ from pipeline.data.corpus import Tokens
 from pipeline.quantize.hessians import half_precision_hessians
 from pipeline.quantize.job import BATCH_TOKENS, Job, calibration_bytes, resident_bytes
 from pipeline.quantize.modifiers import modifiers
+from pipeline.runtime import progress
 
 FALLBACKS = re.compile(
     r"Hessian inversion failed|Skipping (smooth_layer|SmoothQuant|\S+ for mapping)"

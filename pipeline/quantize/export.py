@@ -14,7 +14,7 @@ from pipeline.checkpoint.layout import BLOCK, TOWER, Layout, quantized_layers, r
 from pipeline.checkpoint.loading import serving_dtype
 from pipeline.checkpoint.packing import native_parts, read_layer
 from pipeline.checkpoint.tensors import Slot, copy_tensor, create_shard
-from pipeline.files import write_json
+from pipeline.runtime.files import write_json
 
 SHARD_BYTES = 4 * 10**9
 EMBEDDING = re.compile(r".*(embed\w*|wte|wpe)")

@@ -4,9 +4,9 @@ from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import Layout, layout_for
 from pipeline.data.corpus import Tokens
 from pipeline.findings import Finding, Rule
-from pipeline.hardware import GIB
 from pipeline.recipe import Format
 from pipeline.record import Record
+from pipeline.runtime.hardware import GIB
 
 BATCH_TOKENS = 2**14
 # AWQ fits one number for each group of layers, on twenty passes over its text.

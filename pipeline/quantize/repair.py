@@ -4,14 +4,14 @@ import time
 from itertools import accumulate
 from pathlib import Path
 
-from pipeline import progress
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.data.corpus import Tokens
-from pipeline.drift.results import Verdict
+from pipeline.evaluate.drift_results import Verdict
 from pipeline.findings import some
 from pipeline.quantize.job import REPAIRED, Artifact
 from pipeline.recipe import Quality
+from pipeline.runtime import progress
 
 MOST_LAYERS = 0.25
 MARGIN = 0.85
@@ -49,7 +49,7 @@ def layer_errors(
     import torch
 
     from pipeline.checkpoint.loading import decoder_layers, load_model, place
-    from pipeline.drift.logits import row_logits
+    from pipeline.evaluate.logits import row_logits
 
     exact = place(load_model(source, compute), compute, share=0.5)
     ours, theirs = (

@@ -5,7 +5,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from pipeline import progress
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import SCHEMES
@@ -13,21 +12,22 @@ from pipeline.checkpoint.source import fetch_model
 from pipeline.checks import Options, check_folder
 from pipeline.data.corpus import Tokens
 from pipeline.data.reading import read_examples
-from pipeline.drift.results import NO_USER_DATA
-from pipeline.drift.text import (
+from pipeline.engines.vllm.versions import GPU_VERSION
+from pipeline.errors import BadInput, Rejected
+from pipeline.evaluate.drift_results import NO_USER_DATA
+from pipeline.evaluate.general_text import (
     build_corpus,
     general_tokens_needed,
     read_general,
     sample_general_text,
 )
-from pipeline.engine.versions import GPU_VERSION
-from pipeline.errors import BadInput, Rejected
-from pipeline.files import new_folder
 from pipeline.findings import describe, errors_in
-from pipeline.hardware import device_named
 from pipeline.plan import Setup, plan_for
 from pipeline.quantize.job import FALLBACK, THIN, Artifact, Job
 from pipeline.recipe import Calibration, Format, Quality
+from pipeline.runtime import progress
+from pipeline.runtime.files import new_folder
+from pipeline.runtime.hardware import device_named
 
 DAMPINGS = (0.01, 0.1)
 SINGULAR = "Hessian inversion failed"

@@ -9,9 +9,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from pipeline.errors import BadInput
-from pipeline.files import read_text
 from pipeline.recipe.schema import NAME_PATTERN, Prebuilt, Recipe
 from pipeline.redaction import redact
+from pipeline.runtime.files import read_text
 
 M = TypeVar("M", bound=BaseModel)
 

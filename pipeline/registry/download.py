@@ -9,13 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline import progress
-from pipeline.engine.install import cache_folder
 from pipeline.errors import BadInput, Rejected
-from pipeline.files import new_folder
 from pipeline.manifest.files import MANIFEST, SIGNATURE, Release, manifest_digest, open_release
 from pipeline.registry.kind import Registry, Unreadable, Version
 from pipeline.registry.signing import Verifier
+from pipeline.runtime import progress
+from pipeline.runtime.cache import cache_folder
+from pipeline.runtime.files import new_folder
 
 
 @contextmanager

@@ -14,15 +14,15 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.hf_api import RepoFile
 
-from pipeline import progress
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.files import FileDigest, digest_file, json_text
 from pipeline.findings import some
 from pipeline.manifest import MANIFEST, Manifest, Release, load_manifest
 from pipeline.registry.card import updated_card
 from pipeline.registry.hub_index import INDEX, Entry, Index, empty_index, parse_index
 from pipeline.registry.hub_layout import README, conflicting_files, places_in_repo
 from pipeline.registry.kind import NotPublished, Registry, Version
+from pipeline.runtime import progress
+from pipeline.runtime.files import FileDigest, digest_file, json_text
 
 TRIES = 20
 PARENT_MOVED = (409, 412)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.files import FileDigest
 from pipeline.manifest import Release
 from pipeline.record import Record
+from pipeline.runtime.files import FileDigest
 
 MANIFEST_CHANGED = "its manifest is not the one that was published"
 

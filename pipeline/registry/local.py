@@ -15,11 +15,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline import progress
 from pipeline.errors import BadInput, EnvironmentFailure, Rejected
-from pipeline.files import FileDigest, digest_file, digest_files, read_json, write_json
 from pipeline.manifest.files import MANIFEST, SIGNATURE, Release, manifest_digest
 from pipeline.registry.kind import MANIFEST_CHANGED, Registry, Version
+from pipeline.runtime import progress
+from pipeline.runtime.files import FileDigest, digest_file, digest_files, read_json, write_json
 
 FORMAT_VERSION = 1
 LABEL = re.compile(r"v[0-9]+")

@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.files import FileDigest, digest_file
 from pipeline.manifest import MANIFEST, Release
 from pipeline.registry.kind import Registry, Version, needs_extra
 from pipeline.registry.mlflow_artifacts import FOLDER, RunArtifacts, store_errors
+from pipeline.runtime.files import FileDigest, digest_file
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its seven take four minutes

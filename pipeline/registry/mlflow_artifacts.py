@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pipeline import progress
 from pipeline.errors import EnvironmentFailure
-from pipeline.files import FileDigest, digest_file
 from pipeline.manifest import MANIFEST, Release
+from pipeline.runtime import progress
+from pipeline.runtime.files import FileDigest, digest_file
 
 FOLDER = "release"
 PACKAGES = {

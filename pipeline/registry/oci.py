@@ -15,14 +15,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from pipeline import progress
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.files import FileDigest, digest_file
 from pipeline.manifest import MANIFEST, Release
 from pipeline.registry.kind import Registry, Version
 from pipeline.registry.oci_blobs import Blobs
 from pipeline.registry.oci_images import IMAGE, Image, Images, UnreadableImage
 from pipeline.registry.oci_session import Session
+from pipeline.runtime import progress
+from pipeline.runtime.files import FileDigest, digest_file
 
 MODEL = "application/vnd.cncf.model.{}"
 SIGSTORE_BUNDLE = "application/vnd.dev.sigstore.bundle.v0.3+json"

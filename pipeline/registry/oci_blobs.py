@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 from urllib.parse import urljoin
 
-from pipeline.files import FileDigest
 from pipeline.registry.oci_session import ErrorStatus, Session, is_transient
+from pipeline.runtime.files import FileDigest
 
 CHUNK_BYTES = 64 * 2**20
 READ_BYTES = 2**20

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.engine.install import cache_folder
 from pipeline.registry.oci_session import ErrorStatus, Session
+from pipeline.runtime.cache import cache_folder
 
 IMAGE = "application/vnd.oci.image.manifest.v1+json"
 # Other tools' tags may share the repository, and a type that isn't named is answered with an error.

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.errors import BadInput, EnvironmentFailure, Rejected
-from pipeline.files import digest_file, read_text
 from pipeline.manifest.files import MANIFEST, SIGNATURE, Release
+from pipeline.runtime.files import digest_file, read_text
 
 PASSWORD_VARIABLE = "TUNESHIP_KEY_PASSWORD"
 CURVES = ("secp256r1", "secp384r1", "secp521r1")

@@ -1,8 +1,6 @@
 """Putting a release into a registry: a new version, or repairs and a signature for an old one."""
 
-from pipeline import progress
 from pipeline.errors import Rejected, TuneshipError
-from pipeline.files import digest_file
 from pipeline.findings import some
 from pipeline.manifest import MANIFEST, Release, open_release
 from pipeline.record import Record
@@ -10,6 +8,8 @@ from pipeline.registry.download import stored_manifest
 from pipeline.registry.kind import Registry, Version
 from pipeline.registry.local import Local
 from pipeline.registry.signing import Signer, is_signature_of
+from pipeline.runtime import progress
+from pipeline.runtime.files import digest_file
 
 
 class Published(Record):

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pipeline.bench.measure import UNITS
-from pipeline.hardware import GIB
 from pipeline.report.record import RunReport
 from pipeline.report.table import number, short_names
-from pipeline.tune import Outcome
+from pipeline.runtime.hardware import GIB
+from pipeline.search import TrialResult
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 420, 14, 226
 COLOURS = ("#6b7280", "#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#b45309")
@@ -53,7 +53,7 @@ class Chart:
         return round(BOTTOM - (BOTTOM - TOP) * value / self.y_ticks[-1], 1)
 
 
-def _latest(report: RunReport) -> Iterator[tuple[Outcome, str, str, bool]]:
+def _latest(report: RunReport) -> Iterator[tuple[TrialResult, str, str, bool]]:
     """Each trial's last measurement, its name and colour, and whether it won."""
     race, names = report.race, short_names(report)
     timed = {one.trial.label: one for one in race.outcomes if one.measured} if race else {}

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import jinja2
 
-from pipeline.files import read_text, write_text
 from pipeline.report import charts
 from pipeline.report.record import RunReport
 from pipeline.report.secrets import public_report
 from pipeline.report.table import legend, number, result_table
+from pipeline.runtime.files import read_text, write_text
 
 HEADLINES = {
     "published": "{winner} won and is published",

@@ -2,16 +2,16 @@
 
 from typing import Literal
 
-from pipeline.drift.results import Verdict
+from pipeline.evaluate.drift_results import Verdict
 from pipeline.findings import Finding
-from pipeline.hardware import Machine
 from pipeline.merge import Verification
-from pipeline.plan import Candidate
+from pipeline.plan import SchemePlan
 from pipeline.quantize import Artifact
 from pipeline.recipe import Quality, Workload
 from pipeline.record import Record
 from pipeline.registry import Published
-from pipeline.tune import Race
+from pipeline.runtime.hardware import Machine
+from pipeline.search import Race
 
 
 class StepTime(Record):
@@ -27,7 +27,7 @@ class CandidateReport(Record):
     name: str
     status: Literal["ready", "skipped", "failed", "rejected"]
     cause: str = ""
-    plan: Candidate | None = None
+    plan: SchemePlan | None = None
     artifact: Artifact | None = None
     drift: Verdict | None = None
     may_win: bool = True  # False: it races only as the baseline

@@ -6,9 +6,9 @@ from itertools import count
 
 from pipeline.bench.measure import UNITS
 from pipeline.bench.stats import Latency
-from pipeline.hardware import GIB
 from pipeline.report.record import CandidateReport, RunReport
-from pipeline.tune import Outcome
+from pipeline.runtime.hardware import GIB
+from pipeline.search import TrialResult
 
 COLUMNS = (
     "candidate",
@@ -54,7 +54,7 @@ def short_kernel(kernel: str) -> str:
 
 
 def _row(
-    label: str, candidate: CandidateReport, outcome: Outcome | None, verdict: str
+    label: str, candidate: CandidateReport, outcome: TrialResult | None, verdict: str
 ) -> dict[str, str]:
     row = dict.fromkeys(COLUMNS, "") | {"candidate": label, "outcome": verdict}
     if candidate.drift:
@@ -79,7 +79,7 @@ def _row(
 
 def _rows(report: RunReport, candidate: CandidateReport) -> Iterator[dict[str, str]]:
     heats = report.race.heats if report.race else []
-    raced: dict[tuple[str, bool], Outcome] = {}
+    raced: dict[tuple[str, bool], TrialResult] = {}
     for heat in heats:
         for one in (one for one in heat.outcomes if one.trial.entry == candidate.name):
             raced.setdefault((one.trial.label, heat.name.startswith("confirm")), one)

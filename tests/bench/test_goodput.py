@@ -7,10 +7,10 @@ import pytest
 
 from pipeline.bench import measure
 from pipeline.bench.load import Probe, Sample
-from pipeline.bench.measure import Field, Meter
+from pipeline.bench.measure import Benchmarker, BestScore
 from pipeline.bench.stats import Estimate, summarize
 from pipeline.bench.turns import finish
-from pipeline.engine.client import Endpoint
+from pipeline.engines.client import Endpoint
 from pipeline.recipe import Tuning, Workload
 
 WORKLOAD = Workload(slo={"ttft_ms": 500, "tpot_ms": 30})
@@ -40,8 +40,8 @@ def meter(monkeypatch):
     """The endpoint's name is its prefill time."""
     monkeypatch.setattr(measure, "read_counters", lambda _: {})
     monkeypatch.setattr(measure, "closed_loop", lambda at, _, n, *__: served([0] * n, at.model))
-    monkeypatch.setattr(Meter, "_probe", probe)
-    return lambda prefill: Meter(Endpoint("", prefill), [], WORKLOAD, Tuning(), 64)
+    monkeypatch.setattr(Benchmarker, "_probe", probe)
+    return lambda prefill: Benchmarker(Endpoint("", prefill), [], WORKLOAD, Tuning(), 64)
 
 
 def probe(meter, rate, seconds, turn):
@@ -71,6 +71,6 @@ def test_a_lucky_rate_steps_down_to_one_that_holds(luck, kept, meter):
 
 
 def test_a_server_is_dropped_once_it_fails_below_a_rivals_rate(meter):
-    rivals = Field()
+    rivals = BestScore()
     best, beaten = (finish(meter(prefill).goodput(rivals)) for prefill in (0.015, 0.03))
     assert best.complete and not beaten.complete and (beaten.score.high or math.inf) < best.merit

@@ -11,7 +11,7 @@ import pytest
 from pipeline.bench import load
 from pipeline.bench.requests import Request
 from pipeline.bench.stats import percentile, summarize
-from pipeline.engine.client import Endpoint
+from pipeline.engines.client import Endpoint
 from pipeline.recipe import Slo
 
 REQUESTS = [Request(prompt=[5, 6], output_tokens=2)]

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from pipeline import hardware
 from pipeline.bench import measure, throttle
 from pipeline.bench.load import Probe, Sample
 from pipeline.bench.turns import finish
-from pipeline.engine.client import Endpoint
+from pipeline.engines.client import Endpoint
 from pipeline.recipe import Tuning, Workload
+from pipeline.runtime import hardware
 
 # Percent busy, MHz and watts.
 HELD_DOWN, AT_ITS_LIMIT, DECODING, IDLE = (
@@ -52,7 +52,7 @@ def measured(card, monkeypatch):
         monkeypatch.setattr(measure, "read_counters", lambda _: {})
         monkeypatch.setattr(throttle, "GLANCE_SECONDS", 0.01)
         watch, workload = throttle.Throttle(), Workload(objective="latency")
-        meter = measure.Meter(Endpoint("", ""), [], workload, Tuning(), 1, throttle=watch)
+        meter = measure.Benchmarker(Endpoint("", ""), [], workload, Tuning(), 1, throttle=watch)
         return finish(meter.fixed_load(None)).rounds, [one.rule for one in watch.findings]
 
     return run

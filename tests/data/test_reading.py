@@ -9,8 +9,8 @@ from pipeline.data import reading
 from pipeline.data.corpus import render
 from pipeline.data.reading import read_examples
 from pipeline.data.trace import read_trace
-from pipeline.drift.text import build_corpus
 from pipeline.errors import BadInput
+from pipeline.evaluate.general_text import build_corpus
 from pipeline.recipe import Calibration, Quality
 from tests import tiny
 

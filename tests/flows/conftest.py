@@ -6,8 +6,8 @@ import shutil
 import pytest
 import yaml
 
-from pipeline.hardware import local_cpu
-from pipeline.tether import free_port
+from pipeline.runtime.hardware import local_cpu
+from pipeline.runtime.supervised_process import free_port
 from tests import tiny
 from tests.servers import BIN, running
 

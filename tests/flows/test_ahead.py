@@ -8,9 +8,9 @@ from tests.servers import marked
 
 MANY_CORES = """
 import sys
-from pipeline.child import Children
+from pipeline.runtime.subprocesses import Children
 from pipeline.cli import main
-from pipeline.stages.slots import Slots
+from pipeline.runtime.resources import Slots
 
 def call(self, log, *args, plain=Children.call):
     if log in self._waiting:

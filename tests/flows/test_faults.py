@@ -11,7 +11,7 @@ import pytest
 
 from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import load_recipe
-from pipeline.stages.run import Run
+from pipeline.steps.run import Run
 from tests.flows.conftest import FOUR_BITS
 from tests.servers import marked, until
 
@@ -24,7 +24,7 @@ exit 1
 
 CRASHING_QUANTIZER = """
 import os
-from pipeline.stages.run import Run
+from pipeline.steps.run import Run
 
 def apart(run, name, step, *args, plain=Run.apart):
     return plain(run, name, os.abort) if name == "quantize fp8" else plain(run, name, step, *args)
@@ -32,7 +32,7 @@ def apart(run, name, step, *args, plain=Run.apart):
 Run.apart = apart
 """
 DAMAGED_RELEASE = """
-from pipeline.stages import finish
+from pipeline.steps import finish
 
 def released(*args, plain=finish.released):
     release = plain(*args)
@@ -151,7 +151,8 @@ def test_a_bad_input_does_not_wait_for_vllm_to_install(project, prefect, tuneshi
 
 
 def test_a_full_disk_is_refused_before_the_merge(project, tmp_path, monkeypatch):
-    from pipeline.stages import inputs, planning
+    from pipeline.steps import inputs
+    from pipeline.steps import plan as planning
 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     run = Run(load_recipe(project / "recipe.yaml"), tmp_path, "run")

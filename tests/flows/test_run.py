@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.engine.client import Endpoint
+from pipeline.engines.client import Endpoint
 from pipeline.manifest import load_manifest
 from tests import tiny
 from tests.adapters import rewrite

@@ -10,17 +10,19 @@ import pytest
 
 from pipeline.checkpoint.source import Source
 from pipeline.errors import BadInput, EnvironmentFailure, Rejected
-from pipeline.flows import line, once, pools
+from pipeline.flows import once
+from pipeline.flows import several_targets as pools
+from pipeline.flows import single_target as line
 from pipeline.manifest.schema import Flag
 from pipeline.merge import Verification
 from pipeline.recipe import load_recipe
 from pipeline.report import CandidateReport
-from pipeline.stages import finish, inputs, tuned
-from pipeline.stages.artifacts import Made
-from pipeline.stages.run import Run
-from pipeline.tune import Race
-from pipeline.tune.course import Outcome, Trial
-from pipeline.tune.race import Heat
+from pipeline.search import Race
+from pipeline.search.context import Trial, TrialResult
+from pipeline.search.race import SearchRound
+from pipeline.steps import finish, inputs, tuned
+from pipeline.steps.candidates import BuiltCandidate
+from pipeline.steps.run import Run
 
 VLLM = "0.32.0"
 
@@ -110,7 +112,7 @@ def candidates_after(run, error):
 
     ready = [CandidateReport(name=name, status="ready") for name in ("bf16", "ruined", "fp8")]
     lost = line._candidate(SimpleNamespace(run=run, make=make), ready.pop(), None)
-    return [*(Made(report, model=object()) for report in ready), lost]
+    return [*(BuiltCandidate(report, model=object()) for report in ready), lost]
 
 
 @pytest.mark.parametrize("error", [Rejected("It holds NaN."), BadInput("It lacks a tensor.")])
@@ -134,14 +136,14 @@ def test_a_crashed_candidate_fails_the_run(new_run, without_prefect, error):
 def race_of(run, monkeypatch, heats, **facts):
     """`heats` gives each heat's name the failure, or None, of each of its candidates."""
     made = [
-        Heat(
+        SearchRound(
             name=name,
             seconds=0,
-            outcomes=[Outcome(trial=Trial(entry=e), failure=f) for e, f in failures.items()],
+            outcomes=[TrialResult(trial=Trial(entry=e), failure=f) for e, f in failures.items()],
         )
         for name, failures in heats.items()
     ]
-    result = Race(heats=made, winner=Outcome(trial=Trial(entry="int8")), **facts)
+    result = Race(heats=made, winner=TrialResult(trial=Trial(entry="int8")), **facts)
     monkeypatch.setattr(finish, "race", lambda *_: result)
     entries = {name: SimpleNamespace(may_win=name != "bf16") for name in ("bf16", "fp8", "int8")}
     return finish.raced(run, SimpleNamespace(entries=entries))

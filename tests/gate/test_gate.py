@@ -8,9 +8,9 @@ import pytest
 from pipeline.errors import BadInput
 from pipeline.gate import gate
 from pipeline.gate.judge import against_baseline
-from pipeline.hardware import Machine, device_named
 from pipeline.manifest import Flag
 from pipeline.registry import publish, release_of
+from pipeline.runtime.hardware import Machine, device_named
 from tests.gate.measurements import STEADY, measured
 from tests.releases import release_in
 

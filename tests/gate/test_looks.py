@@ -25,13 +25,16 @@ def compare(monkeypatch):
 
     monkeypatch.setattr(measure, "read_counters", lambda _: {})
     monkeypatch.setattr(measure, "closed_loop", probe)
-    monkeypatch.setattr(measure.Meter, "_probe", lambda meter, *_: probe(meter.endpoint))
+    monkeypatch.setattr(measure.Benchmarker, "_probe", lambda meter, *_: probe(meter.endpoint))
 
     def run(slowdown, metric="e2e.mean"):
         servers = [SimpleNamespace(endpoint=s, wait_idle=lambda: None) for s in (1 + slowdown, 1)]
         (check,), (new, _) = until_decided(
             servers,
-            [measure.Meter(one.endpoint, [], workload, Tuning(rounds=8), 1) for one in servers],
+            [
+                measure.Benchmarker(one.endpoint, [], workload, Tuning(rounds=8), 1)
+                for one in servers
+            ],
             lambda results: [against_baseline(metric, *results, 0.05, paired=True)],
         )
         return check.outcome, len(new.rounds)

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pipeline.bench.load import Probe, Sample
-from pipeline.drift.results import Drift, Verdict
+from pipeline.evaluate.drift_results import Drift, Verdict
 from pipeline.gate import gate
 from pipeline.gate.regressions import other_speed_checks
 from pipeline.gate.slo import measured_slo

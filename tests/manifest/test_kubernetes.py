@@ -10,9 +10,9 @@ import yaml
 
 from pipeline import registry
 from pipeline.errors import BadInput
-from pipeline.hardware import Machine, device_named
 from pipeline.manifest import open_release
 from pipeline.manifest.kubernetes import RELEASES, Source, render_kubernetes
+from pipeline.runtime.hardware import Machine, device_named
 from tests.manifest.test_manifest import WITHHELD, WITHHELD_FLAG, on_gpu
 from tests.registry.conftest import docker_registry
 from tests.releases import release_in

@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from pipeline.errors import BadInput
-from pipeline.hardware import Machine, device_named
 from pipeline.manifest import Flag, load_manifest
 from pipeline.manifest.render import command, render
 from pipeline.manifest.serve import needs_consent
+from pipeline.runtime.hardware import Machine, device_named
 from tests import tiny
 from tests.releases import FORMAT_1, release_in
 

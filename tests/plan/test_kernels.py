@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from pipeline.checkpoint.layout import SCHEMES, Layout, layout_for
-from pipeline.hardware import Device
-from pipeline.plan.kernels import Host, select
-from pipeline.plan.shape import Linear, Refused
+from pipeline.checkpoint.shape import Linear, Refused
+from pipeline.engines.vllm.kernels import Host, select
+from pipeline.runtime.hardware import Device
 
 AWQ, GPTQ, CT = layout_for("awq", "native"), layout_for("gptq", "native"), Layout(group_size=128)
 FORMATS = {

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from pipeline.errors import BadInput
-from pipeline.hardware import GIB
 from pipeline.plan import plan
+from pipeline.runtime.hardware import GIB
 
 WIDE = {"hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}

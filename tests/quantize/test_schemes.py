@@ -11,8 +11,8 @@ from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import SCHEMES, quantized_layers, read_layout
 from pipeline.checkpoint.loading import load_model
 from pipeline.checks import check
-from pipeline.drift.logits import compare
 from pipeline.errors import BadInput
+from pipeline.evaluate.logits import compare
 from pipeline.quantize import Job, quantize, quantize_into
 from pipeline.quantize.repair import repair_into
 from pipeline.recipe import Calibration

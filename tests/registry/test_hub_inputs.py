@@ -3,8 +3,8 @@
 import pytest
 
 from pipeline.errors import BadInput
-from pipeline.files import read_json
 from pipeline.merge import merge
+from pipeline.runtime.files import read_json
 
 
 def test_hub_ids_merge_as_their_folders_do(hub, fine_tune, merged, tmp_path, monkeypatch):

@@ -15,9 +15,9 @@ import pytest
 import requests
 
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.files import FileDigest
 from pipeline.registry import oci, oci_blobs, oci_session
 from pipeline.registry.oci import Oci
+from pipeline.runtime.files import FileDigest
 from tests.registry.conftest import docker_registry
 from tests.releases import release_in
 

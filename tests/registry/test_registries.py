@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from pipeline.errors import BadInput, EnvironmentFailure, Rejected
-from pipeline.files import digest_file
 from pipeline.registry import check_access, promote, publish, pull, release_of, versions
 from pipeline.registry.address import for_reference
-from pipeline.tether import free_port
+from pipeline.runtime.files import digest_file
+from pipeline.runtime.supervised_process import free_port
 from tests.releases import key_pair, overwrite, release_in
 from tests.servers import dropping
 

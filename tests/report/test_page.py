@@ -6,8 +6,8 @@ from pipeline.recipe import Quality, Workload
 from pipeline.report import CandidateReport, RunReport, write_report
 from pipeline.report.page import headline, reasons
 from pipeline.report.table import legend, result_table
-from pipeline.tune import Race
-from pipeline.tune.race import Heat
+from pipeline.search import Race
+from pipeline.search.race import SearchRound
 from tests.outcomes import outcome
 
 CACHE = {"kv-cache-dtype": "fp8"}
@@ -24,8 +24,8 @@ def report(tmp_path):
             outcome("fp8", 5500, tuned=STEPS),
         ]
         heats = [
-            Heat(name="heat 1", outcomes=first, seconds=1),
-            Heat(name="confirm fp8", outcomes=[winner], seconds=1),
+            SearchRound(name="heat 1", outcomes=first, seconds=1),
+            SearchRound(name="confirm fp8", outcomes=[winner], seconds=1),
         ]
         return RunReport(
             name="bot",

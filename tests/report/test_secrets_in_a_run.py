@@ -8,8 +8,8 @@ from pipeline.errors import EnvironmentFailure
 from pipeline.flows.secrets import redacting_flow
 from pipeline.flows.tasks import as_task, recorded
 from pipeline.recipe import load_recipe
-from pipeline.stages import finish
-from pipeline.stages.run import Run
+from pipeline.steps import finish
+from pipeline.steps.run import Run
 
 LEAST = {"name": "support-bot", "base": "acme/base"}
 OVERRIDES = [

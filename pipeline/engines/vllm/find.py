@@ -1,0 +1,201 @@
+"""Which vLLM to drive, and whether it can run on this machine."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.version import Version
+
+from pipeline.engines import container
+from pipeline.engines.vllm import install
+from pipeline.engines.vllm.compilers import require_c_compiler
+from pipeline.engines.vllm.logs import failure_cause
+from pipeline.engines.vllm.toolchain import Toolchain, check_toolchain
+from pipeline.engines.vllm.versions import CPU_VERSION, GPU_VERSION, NEWEST, OLDEST, TESTED
+from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.record import Record
+from pipeline.runtime import progress
+from pipeline.runtime.hardware import Machine, gpu_ids
+from pipeline.runtime.supervised_process import SupervisedProcess
+
+LEAST_CAPABILITY = 75
+CUDA_13 = 13000
+ANSWER_SECONDS = 600  # a container may have to be pulled first
+
+Origin = Literal["named", "path", "installed"]
+
+
+class Engine(Record):
+    command: tuple[str, ...]
+    version: str
+    origin: Origin
+    toolchain: Toolchain = Toolchain()
+
+    @property
+    def release(self) -> str:
+        return Version(self.version).base_version
+
+    @property
+    def tested(self) -> bool:
+        return self.version in TESTED
+
+    def __str__(self) -> str:
+        return f"vLLM {self.version}" + (" (untested with tuneship)" * (not self.tested))
+
+    def argv(self, model: Path | str) -> list[str]:
+        return [word.replace("{model}", str(model)) for word in self.command]
+
+    def environment(self) -> dict[str, str]:
+        """Its compilers look on PATH for the ninja that was installed beside it."""
+        tools, path = Path(self.command[0]).parent, os.environ.get("PATH", os.defpath)
+        if self.origin == "installed":
+            return install.without_python_paths() | {"PATH": f"{tools}{os.pathsep}{path}"}
+        if tools.is_absolute() and (tools / "ninja").exists():
+            return dict(os.environ) | {"PATH": f"{path}{os.pathsep}{tools}"}
+        return dict(os.environ)
+
+
+def _ask(command: Sequence[str], origin: Origin) -> Engine:
+    with tempfile.TemporaryDirectory() as scratch:
+        asked = [*(word.replace("{model}", scratch) for word in command), "--version"]
+        with SupervisedProcess(asked, os.environ, Path(scratch, "log")) as process:
+            try:
+                code = process.guard.wait(ANSWER_SECONDS)
+            except subprocess.TimeoutExpired:
+                code = None
+            output = process.output()
+    versions = re.findall(r"^\d+\.\d+\.\d+(?:rc\d+)?(?:\.\w+)*(?:\+[\w.]+)?(?=\s*$)", output, re.M)
+    if code != 0 or not versions:
+        raise EnvironmentFailure(
+            f"`{command[0]} --version` gave no vLLM version: {failure_cause(output)}"
+        )
+    return Engine(command=tuple(command), version=versions[-1], origin=origin)
+
+
+def _given(command: Sequence[str] | None) -> tuple[tuple[str, ...], Origin] | None:
+    if command:
+        return tuple(command), "named"
+    return ((on_path,), "path") if (on_path := shutil.which("vllm")) else None
+
+
+_answers: dict[object, Future[Engine]] = {}
+
+
+@contextmanager
+def asking_ahead(command: Sequence[str] | None) -> Iterator[None]:
+    """`--version` imports all of vLLM. Ask now, for a `find_engine` inside the block."""
+    given, answer = _given(command), Future[Engine]()
+
+    def ask(command: Sequence[str], origin: Origin) -> None:
+        try:
+            answer.set_result(_ask(command, origin))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if given:
+        _answers[given] = answer
+        threading.Thread(target=ask, args=given, daemon=True).start()
+    try:
+        yield
+    finally:
+        _answers.pop(given, None)
+
+
+def _check_driver(machine: Machine, build: str, origin: Origin) -> None:
+    device = machine.device
+    if device.is_cpu:
+        return
+    if device.capability < LEAST_CAPABILITY:
+        raise EnvironmentFailure(
+            f"The {device.name} has compute capability {device.capability / 10}, and vLLM "
+            f"{OLDEST} to {NEWEST} holds no code for less than {LEAST_CAPABILITY / 10}."
+        )
+    if machine.cuda and machine.cuda < CUDA_13 and "+cu12" not in build:
+        problem = f"vLLM's wheels need driver 580 or later (CUDA 13), and this is {machine.driver}."
+        if origin != "named":
+            raise EnvironmentFailure(
+                f"{problem} Update the driver, or name a CUDA 12 build in engine.command."
+            )
+        progress.log.warning("%s The command that you named may bring its own CUDA.", problem)
+
+
+def check_engine(engine: Engine, machine: Machine) -> None:
+    release = Version(".".join(engine.release.split(".")[:2]))
+    instead = "Name another in engine.command, or take it off PATH and tuneship installs one."
+    if release < OLDEST:
+        raise EnvironmentFailure(
+            f"tuneship drives vLLM {OLDEST} to {NEWEST}, not {engine.version}. {instead}"
+        )
+    if ("+cpu" in engine.version) != machine.device.is_cpu:
+        build = "a CUDA build" if machine.device.is_cpu else "a CPU build"
+        mismatch = f"vLLM {engine.version} is {build}, and the device is the {machine.device.name}."
+        if engine.origin != "named" or not machine.device.is_cpu:
+            raise EnvironmentFailure(f"{mismatch} {instead}")
+    _check_driver(machine, engine.version, engine.origin)
+    if not engine.tested:
+        progress.log.warning(
+            "tuneship has been run with vLLM %s, and not with %s.",
+            " and ".join(TESTED),
+            engine.version,
+        )
+
+
+def _check_same_gpus(command: Sequence[str], machine: Machine, env: Mapping[str, str]) -> None:
+    """Figures are labelled with the GPU that this process sees, so vLLM must use that one."""
+    if machine.device.is_cpu:
+        return
+    if gpu_ids({**os.environ, **env})[: machine.count] != gpu_ids()[: machine.count]:
+        raise BadInput(
+            "engine.env gives vLLM other GPUs than tuneship sees. Take CUDA_VISIBLE_DEVICES and "
+            "CUDA_DEVICE_ORDER out of it, and set them for the tuneship command."
+        )
+    choice = container.chosen_gpus(command)
+    if choice and "CUDA_VISIBLE_DEVICES" not in os.environ and len(gpu_ids()) > machine.count:
+        progress.log.warning(
+            "The container chooses its own GPUs (%s), while tuneship describes and watches the "
+            "first. Give it all GPUs, and choose with CUDA_VISIBLE_DEVICES.",
+            choice,
+        )
+
+
+def would_install(command: Sequence[str] | None, machine: Machine) -> bool:
+    return not _given(command) and not install.finished_mark(machine.device.is_cpu).exists()
+
+
+def find_engine(
+    command: Sequence[str] | None,
+    machine: Machine,
+    env: Mapping[str, str] | None = None,
+    flags: Mapping[str, Any] | None = None,
+) -> Engine:
+    """The named command, else the one on PATH, else a pinned one, checked for this machine.
+
+    `env` and `flags` are what it will be started with. They decide which compilers it needs.
+    """
+    env, flags = env or {}, flags or {}
+    _check_same_gpus(command or (), machine, env)
+    if given := _given(command):
+        engine = ahead.result() if (ahead := _answers.get(given)) else _ask(*given)
+    else:
+        cpu = machine.device.is_cpu
+        _check_driver(machine, GPU_VERSION, "installed")
+        if not cpu and would_install(command, machine):  # before 5 GB are fetched
+            require_c_compiler(sys.executable, {**os.environ, **env})
+        version = CPU_VERSION if cpu else GPU_VERSION
+        program = str(install.installed_vllm(cpu))
+        engine = Engine(command=(program,), version=version, origin="installed")
+    check_engine(engine, machine)
+    if container.is_container(engine.command):
+        return engine  # it brings its own compilers
+    variables = {**engine.environment(), **env}
+    toolchain = check_toolchain(engine.command, machine.device, variables, flags)
+    return engine.model_copy(update={"toolchain": toolchain})

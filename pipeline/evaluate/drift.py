@@ -1,0 +1,54 @@
+"""Drift between two model folders. Importing this loads no torch."""
+
+from pathlib import Path
+
+from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.source import fetch_model
+from pipeline.checkpoint.tokenizer import load_tokenizer
+from pipeline.data.corpus import Corpus
+from pipeline.data.reading import read_examples
+from pipeline.evaluate.drift_results import Drifts, Verdict, judge
+from pipeline.evaluate.general_text import build_corpus, read_general
+from pipeline.recipe import Calibration, Quality
+
+
+def measure_drift(
+    reference: Path, candidate: Path, corpus: Corpus, samples: int, length: int, compute: Compute
+) -> Drifts:
+    from pipeline.checkpoint.loading import load_model, place
+    from pipeline.evaluate.logits import compare
+
+    tokenizer = load_tokenizer(reference, compute.trust_remote_code)
+    ours = place(load_model(reference, compute), compute, share=0.5)
+    theirs = place(load_model(candidate, compute, ours.dtype), compute)
+    own = compare(ours, theirs, corpus.drift_rows(samples, length), "held-out rows", tokenizer)
+    if not corpus.general:
+        return Drifts(held_out=own)
+    general = compare(ours, theirs, corpus.general, "general text", tokenizer)
+    return Drifts(held_out=own, general=general)
+
+
+def drift(
+    reference: str | Path,
+    candidate: str | Path,
+    data: str | Path,
+    *,
+    base: str | Path | None = None,
+    general_data: str | None = None,
+    quality: Quality | None = None,
+    trust_remote_code: bool = False,
+) -> Verdict:
+    """Measure on the rows of `data` that calibration never sees. `base` adds retention."""
+    quality, compute = quality or Quality(), Compute(trust_remote_code=trust_remote_code)
+    examples, settings = read_examples(data), Calibration(samples=1, general_data=general_data)
+    tuned = fetch_model(reference).folder
+    general = read_general(settings)
+    corpus = build_corpus(tuned, examples, general, settings, quality, trust_remote_code)
+
+    def against(other: str | Path, text: Corpus) -> Drifts:
+        folder = fetch_model(other).folder
+        return measure_drift(tuned, folder, text, quality.samples, quality.length, compute)
+
+    drifts = against(candidate, corpus)
+    effect = against(base, corpus.model_copy(update={"general": []})) if base else None
+    return judge(drifts, quality, effect.held_out.kl_mean if effect else None)

@@ -1,0 +1,1 @@
+"""The store, child processes, resources, the host and its GPUs."""
