@@ -61,11 +61,11 @@ def _bodies(
             "model": endpoint.model,
             "prompt": request.prompt,
             "max_tokens": request.output_tokens,
-            "ignore_eos": True,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "cache_salt": salt,
+            **endpoint.dialect.fixed_length_fields(),
+            **endpoint.dialect.cache_isolation_fields(salt),
         }
         yield json.dumps(body).encode(), request.output_tokens
 

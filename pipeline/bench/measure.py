@@ -13,10 +13,11 @@ from pipeline.bench.stats import Estimate, Figures, over_rounds, summarize, toke
 from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import Turns
 from pipeline.engines.client import Endpoint
-from pipeline.engines.vllm.metrics import between, read_counters, watching_kv
+from pipeline.engines.metrics import between, read_counters
 from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import Tuning, Workload
 from pipeline.record import Record
+from pipeline.runtime.polling import polling
 
 WARM_UP_TOKENS = 16
 GOODPUT_PRECISION = 1.06
@@ -37,6 +38,7 @@ class Measurement(Record):
     figures: Figures  # at the load that the score stands for
     curve: list[Figures] = []  # every load that was tried
     first_request_ms: float | None = None
+    starts: list[float] = []  # the score of each fresh start, where several were combined
 
     @property
     def merit(self) -> float:
@@ -102,6 +104,8 @@ class Benchmarker:
     seed: int = 0
     droppable: bool = True  # once a rival has clearly beaten it
     throttle: Throttle | None = None  # None: the server's GPU may not be this machine's
+    expected: Measurement | None = None  # an earlier result, where a goodput search starts
+    first_request_ms: float | None = None
     curve: list[Figures] = field(default_factory=list)
     kv_use: list[float] = field(default_factory=list)
     # The rounds so far, which a later call for more rounds adds to.
@@ -118,7 +122,7 @@ class Benchmarker:
         return self.throttle.retry_if_throttled(probe) if self.throttle else probe()
 
     def _probe(self, rate: float | None, seconds: float, turn: int) -> Probe:
-        with watching_kv(self.endpoint, self.kv_use):
+        with polling(lambda: read_counters(self.endpoint).get("kv_use"), self.kv_use, 1.0):
             if rate:
                 return self._send(open_loop, rate, seconds, self.seed + turn)
             return self._send(closed_loop, self.streams, seconds, self.seed + turn)
@@ -274,17 +278,18 @@ class Benchmarker:
         probes = {n: self._send(closed_loop, n, self.tuning.probe_s / 2) for n in counts}
         return [summarize([_whole(one)], self.workload.slo, streams=n) for n, one in probes.items()]
 
-    def measure(
-        self, rivals: BestScore | None = None, found: Measurement | None = None
-    ) -> Turns[Measurement]:
-        """`found` is an earlier result, to confirm."""
-        cold = warm_up(self.endpoint, self.requests, self.streams)
-        yield
-        search = self.goodput if self.workload.goal == "goodput" else self.fixed_load
-        if found and self.workload.goal == "goodput":
-            result = yield from self.confirm_goodput(found)
+    def warm_up(self) -> None:
+        self.first_request_ms = warm_up(self.endpoint, self.requests, self.streams)
+
+    def measure(self, rounds: int) -> Turns[Measurement]:
+        """Adds rounds until there are that many, and gives the result over all of them."""
+        self.tuning = self.tuning.model_copy(update={"rounds": rounds})
+        if self.workload.goal != "goodput":
+            result = yield from self.fixed_load(None)
         else:
-            result = yield from search(rivals)
-            if found:
-                result = result.model_copy(update={"curve": [*self.lighter_loads(), *result.curve]})
-        return result.model_copy(update={"first_request_ms": cold})
+            self.expected = self.expected or (yield from self.goodput(None))
+            if self.expected.meets_slo:
+                result = yield from self.goodput_by_round(self.expected)
+            else:
+                result = self.expected
+        return result.model_copy(update={"first_request_ms": self.first_request_ms})

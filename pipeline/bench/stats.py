@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from pipeline.bench.load import Probe, Sample
-from pipeline.engines.vllm.metrics import ServerSide
+from pipeline.engines.metrics import ServerSide
 from pipeline.recipe import Slo
 from pipeline.record import Record
 
@@ -49,6 +49,7 @@ class Figures(Record):
     attainment: float  # the share of requests that succeeded within the SLO
     client_bound: bool
     server: ServerSide | None = None
+    gpu_busy: float | None = None  # the share of the time in which the GPU ran a kernel
     rounds: list[dict[str, float]] = []
 
     def with_metric(self, name: str, values: Sequence[float]) -> "Figures":

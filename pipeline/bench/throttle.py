@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pipeline.bench.load import Probe
-from pipeline.engines.vllm.metrics import watching
 from pipeline.findings import Finding, Rule
 from pipeline.runtime import progress
 from pipeline.runtime.hardware import is_throttled
+from pipeline.runtime.polling import polling
 
 THROTTLED = Rule(
     "gpu-throttled",
@@ -32,7 +32,7 @@ class Throttle:
     def retry_if_throttled(self, probe: Callable[[], Probe]) -> Probe:
         while True:
             started, seen = time.monotonic(), list[bool]()
-            with watching(is_throttled, seen, GLANCE_SECONDS):
+            with polling(is_throttled, seen, GLANCE_SECONDS):
                 result = probe()
             if sum(seen) < LEAST_SIGHTINGS:
                 return result

@@ -23,7 +23,7 @@ QUESTION, ANSWER = "What is two and two", "Four in all"
 @dataclass(frozen=True)
 class CheckContext:
     files: Checkpoint
-    base: "Subject | None"
+    base: "CheckContext | None"
     vllm: str
     trust_remote_code: bool = False
     full_scan: bool = False

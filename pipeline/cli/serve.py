@@ -20,9 +20,9 @@ def serve(
 ) -> Reply:
     """Launch exactly what was measured, verified and warmed up."""
     from pipeline.cli.tables import say
+    from pipeline.engines.server import server_log
     from pipeline.manifest.serve import serve
     from pipeline.registry import release_of
-    from pipeline.search.single_server import server_log
 
     release = release_of(manifest, verify=verify)
     log, stack = server_log("serve"), ExitStack()

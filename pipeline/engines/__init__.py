@@ -1,1 +1,1 @@
-"""vLLM as a process: finding or installing it, launching it, and reading what it says."""
+"""Inference engines: the protocol that the rest of tuneship uses, and a folder for each engine."""

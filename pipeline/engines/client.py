@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from http.client import HTTPException
 from typing import Any
 
+from pipeline.engines.dialect import Dialect
 from pipeline.errors import EnvironmentFailure
 
 TIMEOUT_SECONDS = 600
@@ -19,6 +20,7 @@ class Endpoint:
     url: str
     model: str
     api_key: str | None = field(default=None, repr=False)
+    dialect: Dialect = field(default_factory=Dialect, compare=False)
 
     @property
     def headers(self) -> dict[str, str]:

@@ -1,41 +1,40 @@
-"""One running vLLM server."""
+"""Running servers. `start_servers` is the one way to start them."""
 
 import socket
 import subprocess
+import tempfile
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import psutil
 
-from pipeline.engines import container
 from pipeline.engines.client import Endpoint
-from pipeline.engines.vllm.find import Engine
-from pipeline.engines.vllm.flags import arguments
-from pipeline.engines.vllm.logs import Startup, failure_cause, read_startup
+from pipeline.engines.launch import LaunchSpec
+from pipeline.engines.protocol import Engine, Startup
 from pipeline.errors import EnvironmentFailure
-from pipeline.runtime.hardware import gpu_ids, gpu_variables
+from pipeline.runtime.cache import cache_folder
 from pipeline.runtime.supervised_process import SupervisedProcess, free_port
 
 LOOPBACK = "127.0.0.1"
+START_SECONDS = 1800
 DYING_SECONDS = 10
-GLANCE_SECONDS, MOST_GLANCES = 0.05, 40
-UNLESS_SET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK, "PYTHONUNBUFFERED": "1"}
+IDLE_POLL_SECONDS, MOST_IDLE_POLLS = 0.05, 40
 
 
-@dataclass(frozen=True)
-class Launch:
-    model: Path
-    name: str
-    flags: Mapping[str, Any] = field(default_factory=dict)
-    env: Mapping[str, str] = field(default_factory=dict)
+def server_log(purpose: str) -> Path:
+    """A new log file in the user's cache, for a server that belongs to no run."""
+    (folder := cache_folder() / "logs").mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(
+        prefix=f"{purpose}-", suffix=".log", dir=folder, delete=False
+    ) as log:
+        return Path(log.name)
 
 
-def _claimable(host: str, port: int) -> int:
-    """vLLM shares a port with another vLLM without a word, and they then split the requests."""
+def _require_free(host: str, port: int) -> int:
+    """Two engines can share a port without a word, and they then split the requests."""
     try:
         socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -47,51 +46,38 @@ def _claimable(host: str, port: int) -> int:
     return port
 
 
-def _environment(engine: Engine, launch: Launch, private: bool) -> tuple[dict[str, str], set[str]]:
-    """The server's variables, and the names of those that a container must be handed."""
-    inherited = UNLESS_SET | engine.environment()
-    ours = {**launch.env, "VLLM_LOGGING_COLOR": "0"}
-    ours |= engine.toolchain.fallback_env(inherited | ours)
-    ours |= gpu_variables(inherited | ours)
-    if private:
-        ours["VLLM_LOGGING_LEVEL"] = "INFO"
-    env = inherited | ours
-    if private:
-        env.pop("VLLM_API_KEY", None)
-    if container.takes_variables(engine.command) and "CUDA_VISIBLE_DEVICES" in env:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids(env))  # a container numbers GPUs anew
-    return env, {*UNLESS_SET, *ours, "VLLM_API_KEY", "CUDA_VISIBLE_DEVICES"} & set(env)
-
-
 class Server:
-    """Starts at once. With no `host` it is one for measuring: private, on loopback."""
+    """One engine process. With no `host` it is one for measuring: private, on loopback."""
 
     def __init__(
-        self, engine: Engine, launch: Launch, log: Path, host: str | None = None, port: int = 0
+        self, engine: Engine, launch: LaunchSpec, log: Path, host: str | None = None, port: int = 0
     ) -> None:
-        env, handed_on = _environment(engine, launch, private=host is None)
-        host = host or LOOPBACK
-        port = _claimable(host, port) if port else free_port()
-        ours = {"served-model-name": launch.name, "host": host, "port": port}
-        model = launch.model.absolute()
-        flags = {**launch.flags, **engine.toolchain.fallback_flags(launch.flags), **ours}
-        program = container.with_variables(engine.argv(model), handed_on)
-        command = [*program, "serve", str(model), *arguments(flags)]
+        private, host = host is None, host or LOOPBACK
+        port = _require_free(host, port) if port else free_port()
+        command = engine.server_command(launch, host, port, private)
         reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         address = f"[{reachable}]" if ":" in reachable else reachable
-        self.endpoint = Endpoint(f"http://{address}:{port}", launch.name, env.get("VLLM_API_KEY"))
+        self.engine, self.launch = engine, launch
+        self.endpoint = Endpoint(
+            f"http://{address}:{port}",
+            launch.served_name,
+            command.env.get(engine.api_key_variable),
+            engine.dialect,
+        )
+        self.startup = Startup()  # filled in once it is ready
+        self.start_failure: EnvironmentFailure | None = None
         self.started = time.monotonic()
-        self.process = SupervisedProcess(command, env, log)
+        self.process = SupervisedProcess(command.argv, command.env, log)
 
     @property
     def is_running(self) -> bool:
         return self.process.guard.poll() is None
 
     def death(self, when: str) -> EnvironmentFailure:
-        code, cause = self.process.guard.returncode, failure_cause(self.process.output())
-        if code == 137:
+        cause = self.engine.failure_cause(self.process.output())
+        if self.process.guard.returncode == 137:
             cause = "it was killed, which mostly means that memory ran out"
-        return EnvironmentFailure(f"vLLM {when}: {cause} (log: {self.process.log})")
+        return EnvironmentFailure(f"{self.engine.title} {when}: {cause} (log: {self.process.log})")
 
     def explain(self, failure: EnvironmentFailure) -> EnvironmentFailure:
         """A failed request says little. If the server is dying, its log says why."""
@@ -102,36 +88,38 @@ class Server:
         return self.death("died under load")
 
     def wait_ready(self, timeout: float) -> Startup:
+        title, key = self.engine.title, self.engine.api_key_variable
         while not self.endpoint.is_healthy():
             if not self.is_running:
                 raise self.death("did not start")
             if time.monotonic() - self.started > timeout:
                 raise EnvironmentFailure(
-                    f"vLLM was not ready after {timeout:.0f} s. Raise engine.start_timeout_s if "
-                    f"it is only slow (log: {self.process.log})"
+                    f"{title} was not ready after {timeout:.0f} s. Raise engine.start_timeout_s "
+                    f"if it is only slow (log: {self.process.log})"
                 )
             time.sleep(0.25)
         if self.endpoint.api_key and not self.endpoint.requires_key():
             self.stop()
             raise EnvironmentFailure(
-                "VLLM_API_KEY is set, but vLLM did not refuse a request without the key, so it "
+                f"{key} is set, but {title} did not refuse a request without the key, so it "
                 "was stopped. Make the engine's command pass the variable on, as "
-                "`docker run -e VLLM_API_KEY` and `sudo --preserve-env` do."
+                f"`docker run -e {key}` and `sudo --preserve-env` do."
             )
-        return read_startup(self.process.output())
+        self.startup = self.engine.read_startup(self.process.output())
+        return self.startup
 
     def wait_idle(self) -> None:
-        """vLLM's workers spin for a second after their last step, which slows a neighbour."""
+        """An engine's workers may spin for a second after their last step, slowing a neighbour."""
         with suppress(psutil.Error):
             processes = psutil.Process(self.process.guard.pid).children(recursive=True)
 
-            def used() -> float:
+            def cpu_seconds() -> float:
                 return sum(sum(one.cpu_times()[:2]) for one in processes)
 
-            for _ in range(MOST_GLANCES):
-                before = used()
-                time.sleep(GLANCE_SECONDS)
-                if used() - before < GLANCE_SECONDS / 4:
+            for _ in range(MOST_IDLE_POLLS):
+                before = cpu_seconds()
+                time.sleep(IDLE_POLL_SECONDS)
+                if cpu_seconds() - before < IDLE_POLL_SECONDS / 4:
                     return
 
     def stop(self) -> None:
@@ -142,3 +130,31 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+@contextmanager
+def start_servers(
+    launches: Sequence[tuple[Engine, LaunchSpec, Path]],
+    timeout: float = START_SECONDS,
+    *,
+    host: str | None = None,
+    port: int = 0,
+    keep_going: bool = False,
+) -> Iterator[list[Server]]:
+    """Starts the servers together, each with its log, and yields them once all are ready.
+
+    With `keep_going`, one that can't start has its `start_failure` set, and nothing is raised.
+    """
+    with ExitStack() as stack:
+        servers = [stack.enter_context(Server(*launch, host, port)) for launch in launches]
+        for server in servers:
+            stack.callback(server.process.release)  # so that they all shut down at once
+        for server in servers:
+            try:
+                server.wait_ready(timeout)
+            except EnvironmentFailure as error:
+                if not keep_going:
+                    raise
+                server.start_failure = error
+                server.stop()
+        yield servers

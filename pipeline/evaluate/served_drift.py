@@ -1,20 +1,26 @@
-"""Drift inside vLLM, with its real kernels and flags: a healthy server can still talk garbage."""
+"""Drift with the engine's real kernels and flags: a healthy server can still talk garbage."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.tokenizer import load_tokenizer, stop_ids
 from pipeline.data.corpus import Corpus, Tokens
 from pipeline.engines.client import Endpoint
+from pipeline.errors import EnvironmentFailure
 from pipeline.evaluate.drift_results import NEVER_STOPS
 from pipeline.findings import Finding
 from pipeline.recipe import Quality
 from pipeline.record import Record
+from pipeline.runtime.files import digest_of
+
+T = TypeVar("T")
 
 SCORED_TOKENS = 512
 LEAST_STOP_PROBABILITY = 0.005
@@ -95,27 +101,29 @@ def record_reference(model: Path, corpus: Corpus, quality: Quality, compute: Com
     return Reference(scored=scored, answers=answers, answer_tokens=limit, findings=findings)
 
 
+def _required(answer: T | None) -> T:
+    if answer is None:
+        raise EnvironmentFailure("The server gives no token ids or log-probabilities of a prompt.")
+    return answer
+
+
 def measure_served(endpoint: Endpoint, reference: Reference) -> ServedDrift:
-    # Sampling defaults in the model's generation config must not differ from the reference's.
-    greedy = {"temperature": 0, "repetition_penalty": 1}
     agreed, extra_loss, count = 0, 0.0, 0
     for row in (row for row in reference.scored if row.best):
-        choice = endpoint.complete(prompt=row.tokens, max_tokens=1, prompt_logprobs=1, **greedy)
-        served = choice["prompt_logprobs"][1:]
+        served = _required(endpoint.dialect.prompt_logprobs(endpoint, row.tokens))
         for token, logprob, best, seen in zip(
             row.tokens[1:], row.logprobs, row.best, served, strict=True
         ):
-            top = max(entry["logprob"] for entry in seen.values())
-            agreed += str(best) in seen and seen[str(best)]["logprob"] == top
-            extra_loss += logprob - seen[str(token)]["logprob"]
+            agreed += seen.get(best) == max(seen.values())
+            extra_loss += logprob - seen[token]
             count += 1
 
     def answer(asked: Answer) -> Answer:
-        choice = endpoint.complete(
-            prompt=asked.prompt, max_tokens=reference.answer_tokens, return_token_ids=True, **greedy
+        generated = endpoint.dialect.generate_tokens(
+            endpoint, asked.prompt, reference.answer_tokens
         )
-        stopped = choice["finish_reason"] == "stop"
-        return Answer(prompt=asked.prompt, tokens=choice["token_ids"], stopped=stopped)
+        tokens, stopped = _required(generated)
+        return Answer(prompt=asked.prompt, tokens=tokens, stopped=stopped)
 
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(answer, reference.answers))
@@ -139,10 +147,10 @@ def objections(served: ServedDrift, quality: Quality) -> list[str]:
     """Fewer tokens are scored here than in transformers, so each limit has room for chance."""
     reasons = []
     if served.top1 < quality.min_top1 - 0.05:
-        reasons.append(f"in vLLM, top-1 agreement is {served.top1:.1%}")
+        reasons.append(f"in the engine, top-1 agreement is {served.top1:.1%}")
     if not served.perplexity_ratio <= math.exp(2 * quality.max_kl + 0.05):
         reasons.append(
-            f"in vLLM, perplexity is {served.perplexity_ratio:.3g} times the reference's"
+            f"in the engine, perplexity is {served.perplexity_ratio:.3g} times the reference's"
         )
     slack = max(1.0, math.sqrt(served.answers))
     if served.stopped < served.reference_stopped - slack:
@@ -156,3 +164,18 @@ def objections(served: ServedDrift, quality: Quality) -> list[str]:
             f"reference's {served.reference_degenerate}"
         )
     return reasons
+
+
+@dataclass(frozen=True)
+class DriftEvaluator:
+    """The Evaluator that compares a server's tokens with the tuned model's in transformers."""
+
+    reference: Reference
+    name = "served-drift"
+    result_type = ServedDrift
+
+    def cache_key(self) -> object:
+        return digest_of(self.reference)
+
+    def evaluate(self, endpoint: Endpoint) -> ServedDrift:
+        return measure_served(endpoint, self.reference)

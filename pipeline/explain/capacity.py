@@ -7,9 +7,9 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.layout import SCHEMES, UNQUANTIZED, Layout
 from pipeline.checkpoint.rope import context_length
 from pipeline.checkpoint.shape import Refused, Shape, shape_of
+from pipeline.engines.protocol import Startup
 from pipeline.engines.vllm import memory
 from pipeline.engines.vllm.kernels import SLOW, Host
-from pipeline.engines.vllm.logs import Startup
 from pipeline.explain import rules
 from pipeline.explain.launch import Launch
 from pipeline.findings import Finding

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from pipeline.engines.protocol import Startup
 from pipeline.engines.vllm.kernels import LEGACY_AWQ, SLOW
-from pipeline.engines.vllm.logs import Startup, failure_cause
+from pipeline.engines.vllm.logs import failure_cause
 from pipeline.explain import rules
 from pipeline.findings import Finding
 from pipeline.plan.audit import SLOW_KERNEL

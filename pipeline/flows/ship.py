@@ -13,7 +13,7 @@ from typing import Any
 from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from pipeline.engines.vllm.find import asking_ahead
+from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput, TuneshipError, crashes_logged
 from pipeline.flows.once import only_once
 from pipeline.flows.server import prefect_server, require_own_server
@@ -100,7 +100,7 @@ def run(
     folder = Path(out) / "runs" / _new_name()
     given = dict(recipe) if isinstance(recipe, Mapping) else str(recipe)
     races_here = not loaded.targets and locate(loaded.target).is_here
-    ahead = asking_ahead(loaded.engine.command) if races_here else nullcontext()
+    ahead = DEFAULT_ENGINE.finding_ahead(loaded.engine.command) if races_here else nullcontext()
     logs = folder / "logs"
     with crashes_logged(logs / "flow-crash.log"), ahead, prefect_server(logs / "prefect.log"):
         try:

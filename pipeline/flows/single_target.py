@@ -5,8 +5,7 @@ from functools import partial
 
 from prefect.futures import PrefectFuture
 
-from pipeline.engines.vllm.find import would_install
-from pipeline.engines.vllm.versions import target_version
+from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput, Rejected, TuneshipError
 from pipeline.flows.tasks import as_task
 from pipeline.manifest import Release
@@ -52,10 +51,12 @@ def _expect_steps(run: Run, given: inputs.Inputs, candidates: Sequence[Candidate
 def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
     """None where the race is left to another machine."""
     gathering = as_task("read the inputs", partial(inputs.gather, run), retried=True).submit()
-    if would_install(run.recipe.engine.command, run.place.machine):
+    if DEFAULT_ENGINE.would_install(run.recipe.engine.command, run.place.machine):
         gathering.result()  # that takes minutes, which a bad input must not wait for
     engine = as_task("find vLLM", partial(inputs.engine_for, run))()
-    vllm = engine.release if engine else target_version(None, run.place.device.is_cpu)
+    vllm = (
+        engine.release if engine else DEFAULT_ENGINE.target_release(None, run.place.device.is_cpu)
+    )
     given = gathering.result()
     if engine:
         as_task("check the release's size", partial(inputs.check_registries, run, given))()

@@ -1,9 +1,9 @@
 """Whether two profiles were measured under the same conditions."""
 
+from pipeline.engines.launch import PINNED
 from pipeline.errors import BadInput
 from pipeline.gate.judge import OBJECTIVES, Check, against_baseline
 from pipeline.manifest import Manifest, Profile
-from pipeline.manifest.schema import PINNED
 
 # Prompts from fresh training data never have quite the same lengths.
 LENGTH_TOLERANCE = 0.1

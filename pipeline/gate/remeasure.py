@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 from pipeline.bench.measure import Benchmarker, Measurement, streams_for, warm_up
 from pipeline.bench.requests import synthetic_requests
@@ -10,25 +9,26 @@ from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import LOOKS, Turns, take_turns
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.shape import shape_of
-from pipeline.engines.server import Launch, Server
-from pipeline.engines.vllm.find import find_engine
-from pipeline.engines.vllm.memory import working_bytes
+from pipeline.engines.launch import LaunchSpec
+from pipeline.engines.lookup import engine_named
+from pipeline.engines.server import Server, server_log, start_servers
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.gate.baseline import reading_baseline
 from pipeline.gate.judge import Check, overall
 from pipeline.manifest import Profile, Release
-from pipeline.manifest.serve import START_SECONDS, launch_of
+from pipeline.manifest.serve import launch_of
 from pipeline.recipe import Tuning
 from pipeline.runtime import progress
-from pipeline.runtime.device_lock import sole_use
-from pipeline.runtime.hardware import GIB, Device, free_bytes, other_users, this_machine
-from pipeline.search.sharing import SERVER_BYTES, ample_pool, sharing_flags
-from pipeline.search.single_server import server_log
+from pipeline.runtime.device_lock import exclusive_use
+from pipeline.runtime.hardware import GIB, Device, free_bytes, this_machine
+from pipeline.search.sharing import ample_pool
 
 Contender = tuple[Release, Profile]
 
 
-def _side_by_side(launches: list[Launch], profiles: list[Profile], device: Device) -> list[Launch]:
+def _side_by_side(
+    launches: list[LaunchSpec], profiles: list[Profile], device: Device
+) -> list[LaunchSpec]:
     shared, needed = [], 0
     for launch, profile in zip(launches, profiles, strict=True):
         seen, shape = (
@@ -44,16 +44,14 @@ def _side_by_side(launches: list[Launch], profiles: list[Profile], device: Devic
             shape,
             profile.workload,
             streams_for(profile.workload, False),
-            profile.lengths,
+            profile.lengths.longest,
             seen.context,
         )
-        pool = min(pool, launch.flags.get("kv-cache-memory-bytes") or seen.kv_bytes or pool)
-        needed += seen.weights_bytes + pool + working_bytes(shape, device) + SERVER_BYTES
-        shared.append(
-            replace(
-                launch, flags={**launch.flags, **sharing_flags(seen.weights_bytes, pool, device)}
-            )
+        pool, engine = min(pool, seen.kv_bytes or pool), engine_named(launch.engine)
+        needed += (
+            seen.weights_bytes + pool + (engine.overhead_bytes(shape, device, launch.flags) or 0)
         )
+        shared.append(launch.with_flags(engine.sharing_flags(seen.weights_bytes, pool, device)))
     if needed > (free := free_bytes(device)):
         raise EnvironmentFailure(
             f"The two servers need {needed / GIB:.0f} GiB together, and {free / GIB:.0f} are free. "
@@ -72,18 +70,15 @@ def running(
     launches = [launch_of(*contenders[0], trust)]
     with reading_baseline():
         launches += [launch_of(*baseline, trust) for baseline in contenders[1:]]
-    found = find_engine(engine, machine)
-    with sole_use(), ExitStack() as stack:
-        if busy := other_users(machine.device):
+    found = engine_named(launches[0].engine).find(engine, machine)
+    with exclusive_use(machine.device) as busy, ExitStack() as stack:
+        if busy:
             progress.log.warning("%s, which adds noise.", busy)
         if len(launches) > 1 and not machine.device.is_cpu:
             launches = _side_by_side(launches, profiles, machine.device)
-        servers = [
-            stack.enter_context(Server(found, launch, server_log("gate"))) for launch in launches
-        ]
-        with progress.stage("start vLLM"):
-            for server in servers:
-                server.wait_ready(START_SECONDS)
+        with progress.stage(f"start {found.title}"):
+            starting = start_servers([(found, launch, server_log("gate")) for launch in launches])
+            servers = stack.enter_context(starting)
         yield servers
 
 

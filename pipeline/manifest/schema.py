@@ -7,7 +7,8 @@ from pydantic import ConfigDict, Field, StringConstraints, model_validator
 from pipeline.bench.measure import Measurement
 from pipeline.bench.requests import Lengths
 from pipeline.checkpoint.source import Origin
-from pipeline.engines.vllm.logs import Startup
+from pipeline.engines.launch import Flag
+from pipeline.engines.protocol import Startup
 from pipeline.errors import BadInput
 from pipeline.evaluate.drift_results import Verdict
 from pipeline.evaluate.served_drift import ServedDrift
@@ -18,21 +19,12 @@ from pipeline.runtime.files import FileDigest, folder_digest
 from pipeline.runtime.hardware import Machine
 
 FORMAT_VERSION = 1
-PINNED = "Set in the recipe."  # a flag's reason, by which the gate knows it in stored manifests
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w .+-]*$", max_length=200)]
-FlagName = Annotated[str, StringConstraints(pattern=r"^[a-z][A-Za-z0-9_.-]*$")]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Part(Record):
     model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class Flag(Part):
-    name: FlagName
-    """As `vllm serve` takes it, without the dashes."""
-    value: Any
-    reason: str
 
 
 class AdapterLineage(Origin):

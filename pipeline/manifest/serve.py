@@ -3,15 +3,16 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pipeline.bench.measure import streams_for, warm_up
 from pipeline.bench.requests import synthetic_requests
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.engines.server import Launch, Server
-from pipeline.engines.vllm.find import Engine, find_engine
-from pipeline.engines.vllm.flags import arguments
+from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
+from pipeline.engines.protocol import Engine
+from pipeline.engines.server import Server, start_servers
 from pipeline.errors import BadInput
 from pipeline.findings import some
 from pipeline.manifest import environment
@@ -21,7 +22,6 @@ from pipeline.manifest.schema import Profile
 from pipeline.runtime import progress
 from pipeline.runtime.hardware import Machine, this_machine
 
-START_SECONDS = 1800
 # Whoever is asked for --trust must see which code a variable would load.
 NAMES_CODE = re.compile(r"^LD_|PATH$|PLUGIN")
 
@@ -34,14 +34,16 @@ def require_consent(profile: Profile, trust: bool) -> None:
         )
 
 
-def launch_of(release: Release, profile: Profile, trust: bool) -> Launch:
+def launch_of(release: Release, profile: Profile, trust: bool) -> LaunchSpec:
     """The launch of a verified release, with its withheld values taken from the environment."""
     # Older manifests hold every value, and may hold a secret.
     private = {name: value for name, value in profile.env.items() if not NAMES_CODE.search(name)}
     environment.remember_withheld(profile.flag_values, private)
     public = profile.env | environment.for_manifest(private)
     settings = [f"{name}={value}" for name, value in public.items()]
-    shown = shlex.join([*settings, *arguments(environment.flags_for_manifest(profile.flag_values))])
+    shown = shlex.join(
+        [*settings, *DEFAULT_ENGINE.arguments(environment.flags_for_manifest(profile.flag_values))]
+    )
     progress.log.info("Profile %s sets: %s", profile.name, shown or "nothing; vLLM's defaults won")
     require_consent(profile, trust)
     env = environment.for_serving(profile.env)
@@ -49,7 +51,13 @@ def launch_of(release: Release, profile: Profile, trust: bool) -> Launch:
     environment.remember_withheld(flags, {})
     with progress.stage("verify digests"):
         release.verify(profile.weights)
-    return Launch(release.folder / profile.weights, release.manifest.name, flags, env)
+    return LaunchSpec(
+        DEFAULT_ENGINE.name,
+        release.manifest.name,
+        {MODEL: release.folder / profile.weights},
+        flags,
+        env,
+    )
 
 
 def differences(profile: Profile, machine: Machine, engine: Engine) -> Iterator[str]:
@@ -74,12 +82,14 @@ def serve(
     machine = this_machine()
     chosen = release.manifest.profile(profile, machine.device.name)
     launch = launch_of(release, chosen, trust)
-    found = find_engine(engine, machine, launch.env, launch.flags)
+    found = engine_named(launch.engine).find(engine, machine, launch.env, launch.flags)
     for difference in differences(chosen, machine, found):
         progress.log.warning("%s", difference)
-    with Server(found, launch, log, host, port) as server:
-        with progress.stage("start vLLM"):
-            server.wait_ready(START_SECONDS)
+    with ExitStack() as stack:
+        with progress.stage(f"start {found.title}"):
+            (server,) = stack.enter_context(
+                start_servers([(found, launch, log)], host=host, port=port)
+            )
         with progress.stage("warm up"):
             requests = synthetic_requests(
                 chosen.lengths, Checkpoint(launch.model).config.get("vocab_size")

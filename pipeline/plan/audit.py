@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from pipeline.engines.protocol import Startup
 from pipeline.engines.vllm.kernels import SLOW
-from pipeline.engines.vllm.logs import Startup
 from pipeline.findings import Finding, Rule
 from pipeline.plan.step import SchemePlan
 from pipeline.runtime.hardware import GIB

@@ -248,11 +248,13 @@ class Tuning(Section):
     probe_s: PositiveFloat = 3
     """How long a probe keeps sending requests."""
     rounds: Annotated[int, Field(ge=2)] = 3
-    """Repeats of the deciding probe, whose spread a winner must beat. A close race adds more."""
+    """Probes of each server in each start."""
+    starts: PositiveInt = 2
+    """Fresh starts of the finalists and the baseline. A close race gets up to 3 times as many."""
     flags: bool = True
     """Search flags as well as artifacts. Flags in engine.flags are never changed."""
     budget_s: PositiveFloat = 1800
-    """No further flags are tried after the race has taken this long."""
+    """After the race has taken this long, it tries no more flags and adds no more starts."""
 
 
 class Recipe(Section):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pipeline.bench.measure import UNITS
 from pipeline.report.record import RunReport
-from pipeline.report.table import number, short_names
+from pipeline.report.table import latest_results, number, short_names
 from pipeline.runtime.hardware import GIB
 from pipeline.search import TrialResult
 
@@ -56,7 +56,7 @@ class Chart:
 def _latest(report: RunReport) -> Iterator[tuple[TrialResult, str, str, bool]]:
     """Each trial's last measurement, its name and colour, and whether it won."""
     race, names = report.race, short_names(report)
-    timed = {one.trial.label: one for one in race.outcomes if one.measured} if race else {}
+    timed = {one.trial.label: one for one in latest_results(report) if one.measured}
     for at, (label, outcome) in enumerate(timed.items()):
         won = bool(race and outcome == race.winner)
         yield outcome, names[label], COLOURS[at % len(COLOURS)], won
@@ -82,7 +82,7 @@ def drift_chart(report: RunReport) -> Chart | None:
     """A candidate that the drift gate dropped never raced, and lies on the axis."""
     drifts = {one.name: one.drift.held_out.kl_mean for one in report.candidates if one.drift}
     series = [
-        Series(label, [(drifts.get(one.trial.entry, 0), one.measured.score.value)], colour, won)
+        Series(label, [(drifts.get(one.trial.candidate, 0), one.measured.score.value)], colour, won)
         for one, label, colour, won in _latest(report)
         if one.measured
     ]
@@ -104,7 +104,7 @@ def memory_parts(report: RunReport) -> Sequence[tuple[str, str, float]]:
     winner, machine = report.race and report.race.winner, report.machine
     if not winner or not winner.startup or not machine:
         return []
-    plan = next(one.plan for one in report.candidates if one.name == winner.trial.entry)
+    plan = next(one.plan for one in report.candidates if one.name == winner.trial.candidate)
     weights = winner.startup.weights_bytes or (plan.weights_bytes if plan else 0) or 0
     total, cache = machine.device.memory_bytes, winner.startup.kv_bytes or 0
     parts = {

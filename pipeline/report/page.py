@@ -22,7 +22,9 @@ HEADLINES = {
 def headline(report: RunReport) -> str:
     winner = report.winner
     if report.race and report.race.winner and (trial := report.race.winner.trial).tuned:
-        winner = f"{trial.entry} with {len(trial.tuned)} tuned flag{'s' * (len(trial.tuned) > 1)}"
+        winner = (
+            f"{trial.candidate} with {len(trial.tuned)} tuned flag{'s' * (len(trial.tuned) > 1)}"
+        )
     return HEADLINES[report.status].format(winner=winner, target=report.target)
 
 
@@ -32,12 +34,13 @@ def reasons(report: RunReport) -> list[str]:
     won, plain = race and race.winner and race.winner.measured, race and race.baseline
     if not won or not plain or won == plain or report.exit_code:
         return [report.why]
+    if not plain.meets_slo:
+        return [report.why, "bf16 with default flags misses the SLO."]
     gain = (
-        f"{won.merit / plain.merit:.2f} times as fast as bf16 with default flags, at {plain}"
-        if plain.meets_slo
-        else "and bf16 with default flags misses the SLO"
+        f"At {won}, it is {won.merit / plain.merit:.2f} times as fast as bf16 with default flags, "
+        f"which was confirmed beside it at {plain}."
     )
-    return [report.why, f"Confirmed alone at {won}, {gain}."]
+    return [report.why, gain]
 
 
 def write_report(report: RunReport) -> None:

@@ -1,6 +1,6 @@
 """Every rule that a run can report, and their reference page."""
 
-from pipeline import checks, explain, quantize, tune
+from pipeline import checks, explain, quantize, search
 from pipeline.evaluate import drift_results as results
 from pipeline.findings import Rule
 from pipeline.merge import rules as merge_rules
@@ -12,7 +12,7 @@ GROUPS = {
     "Quantizing": quantize.RULES,
     "Drift": results.RULES,
     "The plan against the server": audit.RULES,
-    "Measuring": tune.RULES,
+    "Measuring": search.RULES,
     "Launch commands": explain.RULES,
 }
 ALL_RULES = [rule for rules in GROUPS.values() for rule in rules]

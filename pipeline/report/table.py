@@ -8,7 +8,7 @@ from pipeline.bench.measure import UNITS
 from pipeline.bench.stats import Latency
 from pipeline.report.record import CandidateReport, RunReport
 from pipeline.runtime.hardware import GIB
-from pipeline.search import TrialResult
+from pipeline.search import Race, TrialResult
 
 COLUMNS = (
     "candidate",
@@ -19,18 +19,22 @@ COLUMNS = (
     "TTFT ms",
     "TPOT ms",
     *UNITS.values(),
+    "starts",
     "outcome",
 )
-LEGEND = "KL and top-1 are against the merged model, on held-out data. TTFT and TPOT are p50 / p95."
+LEGEND = (
+    "KL and top-1 are against the merged model, on held-out data. TTFT and TPOT are p50 / p95. "
+    "A finalist's speed is the mean of its confirmation starts; any other is from the search."
+)
 
 
 def short_names(report: RunReport) -> dict[str, str]:
     """For each trial's label. Flags are too long for a cell, so a tuned trial gets a letter."""
     names, letters = {}, defaultdict[str, Iterator[str]](lambda: map(chr, count(ord("A"))))
-    for trial in (one.trial for one in (report.race.outcomes if report.race else [])):
+    for trial in (one.trial for one in (report.race.results if report.race else [])):
         if trial.label not in names:
-            letter = f" {next(letters[trial.entry])}" if trial.tuned else ""
-            names[trial.label] = trial.entry + letter
+            letter = f" {next(letters[trial.candidate])}" if trial.tuned else ""
+            names[trial.label] = trial.candidate + letter
     return names
 
 
@@ -73,33 +77,43 @@ def _row(
             "TTFT ms": _latency(figures.ttft),
             "TPOT ms": _latency(figures.tpot),
             UNITS[outcome.measured.objective]: outcome.measured.amount,
+            "starts": str(len(outcome.measured.starts) or ""),
         }
     return row
 
 
+def latest_results(report: RunReport) -> list[TrialResult]:
+    """Each trial's confirmed result if it is a finalist, and else its last one."""
+    results = [*report.race.results, *report.race.finalists] if report.race else []
+    return list({one.trial.label: one for one in results}.values())
+
+
+def _verdict(race: Race, candidate: CandidateReport, result: TrialResult) -> str:
+    if race.winner and result.trial == race.winner.trial:
+        return "winner"
+    if result.problem and (candidate.may_win or not result.measured):
+        return result.problem
+    if not candidate.may_win:
+        return "baseline"
+    if not race.why:
+        return "undecided"
+    ahead = race.winner and result in race.finalists and result.merit > race.winner.merit
+    return "within the noise" if ahead else "lost"
+
+
 def _rows(report: RunReport, candidate: CandidateReport) -> Iterator[dict[str, str]]:
-    heats = report.race.heats if report.race else []
-    raced: dict[tuple[str, bool], TrialResult] = {}
-    for heat in heats:
-        for one in (one for one in heat.outcomes if one.trial.entry == candidate.name):
-            raced.setdefault((one.trial.label, heat.name.startswith("confirm")), one)
-    if not raced:
+    raced = [one for one in latest_results(report) if one.trial.candidate == candidate.name]
+    if not raced or not report.race:
         verdict = f"{candidate.status}: {candidate.cause}" if candidate.cause else candidate.status
         yield _row(candidate.name, candidate, None, verdict)
-    winner, names = report.race.winner if report.race else None, short_names(report)
-    other = "lost" if report.race and report.race.why else "undecided"
-    for (label, alone), outcome in raced.items():
-        won = winner is not None and outcome.trial == winner.trial
-        verdict = (
-            ("winner" if alone else "led") if won else other if candidate.may_win else "baseline"
-        )
-        if outcome.problem and (candidate.may_win or not outcome.measured):
-            verdict = outcome.problem
-        yield _row(names[label] + ", alone" * alone, candidate, outcome, verdict)
+        return
+    names = short_names(report)
+    for one in raced:
+        yield _row(names[one.trial.label], candidate, one, _verdict(report.race, candidate, one))
 
 
 def result_table(report: RunReport) -> list[dict[str, str]]:
-    """A row for each trial, and one more where it was confirmed alone. No column is empty."""
+    """A row for each trial, and for each candidate that never raced. No column is empty."""
     rows = [row for candidate in report.candidates for row in _rows(report, candidate)]
     shown = [column for column in COLUMNS if any(row[column] for row in rows)]
     return [{column: row[column] for column in shown} for row in rows]

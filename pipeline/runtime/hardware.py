@@ -302,3 +302,12 @@ def is_throttled() -> bool:
             ):
                 return True
     return False
+
+
+def gpu_busy_share() -> float | None:
+    """The share of NVML's last sample period in which the busiest GPU ran a kernel."""
+    shares = []
+    for gpu in _visible_gpus():
+        with suppress(pynvml.NVMLError):  # a MIG slice has no utilization
+            shares.append(float(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu) / 100)
+    return max(shares, default=None)

@@ -5,6 +5,8 @@ A container, a pod or a Slurm job sees the whole machine's, and is killed for pa
 
 import math
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,3 +65,8 @@ def cores() -> int:
             case quota, period if quota.isdigit():
                 counts.append(math.ceil(int(quota) / int(period)))
     return min(counts)
+
+
+def cpu_name() -> str:
+    model = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.M)
+    return model[1].strip() if model else platform.processor() or platform.machine()

@@ -144,13 +144,23 @@ class Store:
         except _DamagedEntry:
             return None
 
-    def build(self, step: str, inputs: Any, kind: type[R], make: Callable[[Path], R]) -> Stored[R]:
-        """Return the stored output, or call `make` on an empty folder and keep what it leaves."""
+    def build(
+        self,
+        step: str,
+        inputs: Any,
+        kind: type[R],
+        make: Callable[[Path], R],
+        replace: bool = False,
+    ) -> Stored[R]:
+        """Return the stored output, or call `make` on an empty folder and keep what it leaves.
+
+        With `replace`, a stored output is discarded first.
+        """
         key = self.key(step, inputs)
         folder = self.root / step / key
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{key}.lock")):
-            if folder.exists():
+            if folder.exists() and not replace:
                 try:
                     found = self._open(folder, kind)
                 except _DamagedEntry as damage:

@@ -1,6 +1,17 @@
-"""The race: artifacts and flags against each other in real vLLM."""
+"""The race: artifacts and flags against each other in a real engine."""
 
-from pipeline.search.context import RULES, Candidate, SearchContext, Trial, TrialResult
-from pipeline.search.race import Race, race
+from pipeline.search.context import Candidate, SearchContext
+from pipeline.search.race import race
+from pipeline.search.results import Race, SearchRound, Trial, TrialResult
+from pipeline.search.rules import RULES
 
-__all__ = ["RULES", "Candidate", "Race", "SearchContext", "Trial", "TrialResult", "race"]
+__all__ = [
+    "RULES",
+    "Candidate",
+    "Race",
+    "SearchContext",
+    "SearchRound",
+    "Trial",
+    "TrialResult",
+    "race",
+]

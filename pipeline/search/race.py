@@ -1,4 +1,4 @@
-"""Heats until no flag gains, then the winner alone."""
+"""The race from start to end: search rounds, confirmation starts, and the winner's final check."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,182 +7,162 @@ from pathlib import Path
 from pipeline.bench.measure import Measurement
 from pipeline.bench.throttle import Throttle
 from pipeline.findings import Finding
-from pipeline.manifest import Flag
 from pipeline.manifest.environment import flags_for_manifest, for_manifest
 from pipeline.plan.audit import audit
-from pipeline.record import Record
 from pipeline.runtime import progress
-from pipeline.runtime.device_lock import sole_use
+from pipeline.runtime.device_lock import exclusive_use
 from pipeline.runtime.files import digest_of
-from pipeline.runtime.hardware import other_users
-from pipeline.search.context import BUSY, CLIENT_BOUND, SearchContext, Trial, TrialResult
-from pipeline.search.launches import MEMORY_FLAGS, env_of, flags_of
-from pipeline.search.proposals import first_trials, next_trials
-from pipeline.search.ranking import BASELINE, ranked, why_it_won, why_none_won
-from pipeline.search.rounds import run_heat
+from pipeline.search.confirmation import Standings
+from pipeline.search.context import SearchContext
+from pipeline.search.launches import flags_of, launch_key, launch_of
+from pipeline.search.results import BASELINE, Phase, Race, SearchRound, Trial, TrialResult
+from pipeline.search.rounds import RoundPlan, run_trials
+from pipeline.search.rules import BUSY, SLOWER_ALONE, bottleneck_findings
+from pipeline.search.trials import next_trials
+from pipeline.search.verdict import why_it_won, why_none_won
+
+SEEDS_PER_START = 1000
+SLOWER_ALONE_BELOW = 0.8
+
+RoundRunner = Callable[[SearchContext, RoundPlan], SearchRound]
 
 
-class SearchRound(Record):
-    name: str
-    outcomes: list[TrialResult]
-    seconds: float
-    cached: bool = False
-    findings: list[Finding] = []
+class _NotCacheable(Exception):
+    """A round with a failed server, or on a busy device: the cause may be gone next time."""
+
+    def __init__(self, done: SearchRound) -> None:
+        self.done = done
 
 
-class Race(Record):
-    heats: list[SearchRound]
-    winner: TrialResult | None = None  # as confirmed alone
-    flags: list[Flag] = []  # these and env as they are published, with secrets withheld
-    env: dict[str, str] = {}
-    baseline: Measurement | None = None
-    why: str = ""  # empty until the race has ended
-    findings: list[Finding] = []
-
-    @property
-    def outcomes(self) -> list[TrialResult]:
-        return [outcome for heat in self.heats for outcome in heat.outcomes]
-
-
-class _Unsettled(Exception):
-    """A heat in which a server failed is not kept: the cause may be gone next time."""
-
-    def __init__(self, heat: SearchRound) -> None:
-        self.heat = heat
-
-
-def _heat(
-    course: SearchContext, name: str, trials: Sequence[Trial], found: Measurement | None = None
-) -> SearchRound:
-    recipe = course.recipe
-    launches = [
-        (
-            trial,
-            (entry := course.entries[trial.entry]).digest,
-            entry.may_win,
-            flags_of(course, trial),
-            env_of(course, trial),
-        )
-        for trial in trials
-    ]
-    conditions = [
-        course.machine,
-        course.engine.version,
-        recipe.workload.model_copy(update={"trace": None}),
-        recipe.quality,
-    ]
-    probes = [
-        recipe.tuning.probe_s,
-        recipe.tuning.rounds,
-        digest_of(course.requests),
-        digest_of(course.reference),
-    ]
-
-    def run(_: Path) -> SearchRound:
-        throttle = Throttle()
-        with sole_use():
-            started, others = time.monotonic(), other_users(course.machine.device)
-            outcomes = run_heat(course, name, trials, throttle, found)
-        busy = [BUSY.found(f"{others} as the servers start.")] if others else []
-        seconds, findings = time.monotonic() - started, [*busy, *throttle.findings]
-        heat = SearchRound(name=name, outcomes=outcomes, seconds=seconds, findings=findings)
-        for one in outcomes:
-            said = "; ".join(str(part) for part in (one.measured, one.problem) if part)
-            progress.log.info("race: %s: %s: %s", name, one.trial.label, said)
-        if any(outcome.failure for outcome in outcomes):
-            raise _Unsettled(heat)
-        return heat
-
-    with progress.stage(f"race: {name}"):
-        try:
-            stored = course.store.build(
-                "heat", [name, launches, conditions, probes, found, course.nonce], SearchRound, run
-            )
-            return stored.result.model_copy(update={"cached": stored.cached})
-        except _Unsettled as unsettled:
-            return unsettled.heat
-
-
-def _trials_after(course: SearchContext, heats: Sequence[SearchRound]) -> list[Trial]:
-    """The next heat's, with the leader first. There are none once the search is over."""
-    if not heats:
-        return first_trials(course)
-    leaders = ranked(course, heats[-1].outcomes)
-    tried = [outcome.trial for heat in heats for outcome in heat.outcomes]
-    if not leaders or not (trials := next_trials(course, leaders[0], tried)):
-        return []
-    if sum(heat.seconds for heat in heats) > course.recipe.tuning.budget_s:
-        progress.log.info("The time budget is spent, so %d more trials are left out.", len(trials))
-        return []
-    return [leaders[0].trial, *trials]
-
-
-def _findings(course: SearchContext, heats: Sequence[SearchRound]) -> Iterator[Finding]:
-    for heat in heats:
-        yield from heat.findings
-        for outcome in heat.outcomes:
-            label, named = (
-                outcome.trial.label,
-                {flag.name for flag in flags_of(course, outcome.trial)},
-            )
-            if outcome.measured and outcome.measured.figures.client_bound:
-                yield CLIENT_BOUND.found(f"The load generator was the limit for {label}.")
-            if outcome.startup and not named & {"linear-backend", "data-parallel-size"}:
-                resized = {flag.name for flag in outcome.trial.tuned} | set(
-                    course.recipe.engine.flags
-                )
-                as_planned = len(heat.outcomes) == 1 and not resized & {
-                    *MEMORY_FLAGS,
-                    "kv-cache-dtype",
-                }
-                yield from audit(
-                    label, course.entries[outcome.trial.entry].planned, outcome.startup, as_planned
-                )
-
-
-def _published(flags: Sequence[Flag]) -> list[Flag]:
-    values = flags_for_manifest({flag.name: flag.value for flag in flags})
-    return [flag.model_copy(update={"value": values[flag.name]}) for flag in flags]
-
-
-def race(course: SearchContext, after_heat: Callable[[Race], None]) -> Race:
-    """`after_heat` is given the race so far, which is all there is if it is interrupted."""
-    heats: list[SearchRound] = []
-
-    def keep(heat: SearchRound) -> None:
-        heats.append(heat)
-        after_heat(Race(heats=heats))
-
-    while trials := _trials_after(course, heats):
-        keep(_heat(course, f"heat {len(heats) + 1}", trials))
-    contenders: dict[str, tuple[TrialResult, SearchRound]] = {}
-    for heat in reversed(heats):
-        for outcome in ranked(course, heat.outcomes):
-            contenders.setdefault(outcome.trial.label, (outcome, heat))
-    baseline = next((one.measured for one in heats[0].outcomes if one.trial == BASELINE), None)
-    winner, why, fallen = None, "", list[Trial]()
-    for outcome, heat in contenders.values():
-        keep(_heat(course, f"confirm {outcome.trial.entry}", [outcome.trial], outcome.measured))
-        if (confirmed := heats[-1].outcomes[0]).qualifies:
-            winner = confirmed
-            why = why_it_won(
-                course, outcome, [one for one in heat.outcomes if one.trial not in fallen]
-            )
-            if outcome.trial.tuned and heat is not heats[0]:
-                first = heats[0].outcomes
-                why = f"{why_it_won(course, ranked(course, first)[0], first)} Then {why}"
-            why += "".join(
-                f" {trial.label} led, and failed when it was run alone." for trial in fallen
-            )
-            break
-        fallen.append(outcome.trial)
-    final = {one.trial.label: one for heat in heats for one in heat.outcomes}
-    return Race(
-        heats=heats,
-        winner=winner,
-        flags=_published(flags_of(course, winner.trial)) if winner else [],
-        env=for_manifest(env_of(course, winner.trial)) if winner else {},
-        baseline=winner.measured if winner and winner.trial == BASELINE else baseline,
-        why=why or why_none_won(course, list(final.values())),
-        findings=list({found.message: found for found in _findings(course, heats)}.values()),
+def _measure_round(context: SearchContext, plan: RoundPlan) -> SearchRound:
+    throttle = Throttle()
+    with exclusive_use(context.machine.device) as others:
+        started = time.monotonic()
+        results, shared = run_trials(context, plan, throttle)
+    for one in results:
+        said = "; ".join(str(part) for part in (one.measured, one.problem) if part)
+        progress.log.info("race: %s: %s: %s", plan.name, one.trial.label, said)
+    busy = [BUSY.found(f"{others} as the servers start.")] if others else []
+    done = SearchRound(
+        name=plan.name,
+        phase=plan.phase,
+        results=results,
+        seconds=time.monotonic() - started,
+        shared=shared,
+        findings=[*busy, *throttle.findings],
     )
+    if done.findings or any(one.failure for one in results):
+        raise _NotCacheable(done)
+    return done
+
+
+def run_round(context: SearchContext, plan: RoundPlan) -> SearchRound:
+    """From the store if it holds this round, and else measured."""
+    recipe = context.recipe
+    trials = [
+        (one, launch_key(context, one), context.candidates[one.candidate].may_win)
+        for one in plan.trials
+    ]
+    load = [recipe.workload.model_copy(update={"trace": None}), digest_of(context.requests)]
+    probes = [recipe.tuning.probe_s, recipe.tuning.rounds, plan.seed, plan.with_curve]
+    key = [plan.name, trials, load, probes, recipe.quality, digest_of(context.reference)]
+
+    def measure(_: Path) -> SearchRound:
+        return _measure_round(context, plan)
+
+    with progress.stage(f"race: {plan.name}"):
+        try:
+            stored = context.store.build("race", key, SearchRound, measure, context.fresh)
+        except _NotCacheable as uncached:
+            return uncached.done
+    return stored.result.model_copy(update={"cached": stored.cached})
+
+
+def _plan(phase: Phase, trials: Sequence[Trial], rounds: Sequence[SearchRound]) -> RoundPlan:
+    def last_measurement(trial: Trial) -> Measurement | None:
+        results = (one.result_of(trial) for one in reversed(rounds))
+        return next((one.measured for one in results if one and one.qualifies), None)
+
+    number = 1 + sum(one.phase == phase for one in rounds)
+    confirmed = [one.trial for done in rounds if done.phase == phase for one in done.results]
+    return RoundPlan(
+        name=f"{phase} {number}",
+        phase=phase,
+        trials=trials,
+        seed=0 if phase == "search" else SEEDS_PER_START * number,
+        with_curve=phase == "confirmation" and any(one not in confirmed for one in trials),
+        expected=[last_measurement(one) for one in trials],
+    )
+
+
+def _next_round(context: SearchContext, rounds: Sequence[SearchRound]) -> RoundPlan | None:
+    has_time = sum(one.seconds for one in rounds) <= context.recipe.tuning.budget_s
+    searching = all(one.phase == "search" for one in rounds)
+    if searching and (trials := next_trials(context, rounds)):
+        if has_time:
+            return _plan("search", trials, rounds)
+        progress.log.info("The time budget is spent, so %d trials are left out.", len(trials) - 1)
+    standings = Standings(context, rounds)
+    if trials := standings.next_start(may_extend=has_time):
+        return _plan("confirmation", trials, rounds)
+    if standings.winner and standings.needs_final_check():
+        return _plan("final check", [standings.winner], rounds)
+    return None
+
+
+def _findings(standings: Standings, winner: TrialResult | None) -> Iterator[Finding]:
+    context, engine = standings.context, standings.context.engine
+    for done in standings.rounds:
+        yield from done.findings
+        for one in done.results:
+            if one.startup and engine.runs_as_planned(launch_of(context, one.trial).flags):
+                chosen = {flag.name: flag.value for flag in one.trial.tuned}
+                own_cache = not done.shared and not context.machine.device.is_cpu
+                as_planned = engine.keeps_planned_cache(chosen | context.recipe.engine.flags)
+                planned = context.candidates[one.trial.candidate].planned
+                yield from audit(one.trial.label, planned, one.startup, own_cache and as_planned)
+    for one in standings.finalists:
+        if one.measured and (one == winner or one.measured.figures.client_bound):
+            yield from bottleneck_findings(one.trial.label, one.measured)
+    alone = standings.final_check(winner.trial) if winner else None
+    if winner and alone and alone.merit < SLOWER_ALONE_BELOW * winner.merit:
+        yield SLOWER_ALONE.found(f"Alone it ran at {alone.measured}, against {winner.measured}.")
+
+
+def _concluded(context: SearchContext, rounds: list[SearchRound]) -> Race:
+    standings = Standings(context, rounds)
+    winner = standings.finalist(standings.winner) if standings.winner else None
+    baseline = standings.finalist(BASELINE)
+    findings = {found.message: found for found in _findings(standings, winner)}
+    result = Race(
+        rounds=rounds,
+        finalists=standings.finalists,
+        baseline=baseline.measured if baseline else None,
+        findings=list(findings.values()),
+    )
+    if not winner:
+        latest = {one.trial.label: one for one in (*result.results, *result.finalists)}
+        return result.model_copy(update={"why": why_none_won(context, list(latest.values()))})
+    launch = launch_of(context, winner.trial)
+    values = flags_for_manifest(launch.flags)
+    flags = [
+        flag.model_copy(update={"value": values[flag.name]})
+        for flag in flags_of(context, winner.trial)
+    ]
+    why = why_it_won(standings, winner.trial)
+    return result.model_copy(
+        update={"winner": winner, "flags": flags, "env": for_manifest(launch.env), "why": why}
+    )
+
+
+def race(
+    context: SearchContext,
+    after_round: Callable[[Race], None] = lambda _: None,
+    runner: RoundRunner = run_round,
+) -> Race:
+    """`after_round` is given the race so far, which is all there is if it is interrupted."""
+    rounds: list[SearchRound] = []
+    while plan := _next_round(context, rounds):
+        rounds.append(runner(context, plan))
+        after_round(Race(rounds=rounds))
+    return _concluded(context, rounds)

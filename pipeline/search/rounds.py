@@ -1,35 +1,47 @@
-"""One heat: servers started together where memory allows, and probed in turns."""
+"""Running one round: servers started together where memory allows, and probed in turns."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
-from pipeline.bench.measure import Benchmarker, BestScore, Measurement
+from pipeline.bench.measure import Benchmarker, Measurement
 from pipeline.bench.throttle import Throttle
-from pipeline.bench.turns import LOOKS, Turns, take_turns
-from pipeline.engines.server import Launch, Server
+from pipeline.bench.turns import Turns, take_turns
+from pipeline.engines.server import Server, start_servers
 from pipeline.errors import EnvironmentFailure
-from pipeline.evaluate.served_drift import measure_served, objections
+from pipeline.evaluate.served_drift import DriftEvaluator, objections
 from pipeline.runtime import host, progress
 from pipeline.runtime.hardware import GIB, free_bytes
-from pipeline.search.context import SearchContext, Trial, TrialResult
-from pipeline.search.launches import env_of, flags_of, kv_pool_bytes, shared_bytes
-from pipeline.search.ranking import BASELINE, too_close
-from pipeline.search.sharing import sharing_flags
+from pipeline.search.context import SearchContext
+from pipeline.search.evaluations import evaluated
+from pipeline.search.launches import launch_of, shared_bytes
+from pipeline.search.ranking import contenders
+from pipeline.search.results import Phase, Trial, TrialResult
 
 HOST_BYTES = 6 * GIB  # of main memory, for each server on a GPU
-FRESH_SEED = 1000
+KEPT_SHARE = 0.75  # of the best merit; in the search, a slower trial gets no more probes
+
+
+@dataclass(frozen=True)
+class RoundPlan:
+    name: str
+    phase: Phase
+    trials: Sequence[Trial]
+    seed: int = 0  # for the requests, which are the same for all of its trials
+    with_curve: bool = False  # also measure lighter loads
+    expected: Sequence[Measurement | None] = ()  # each trial's last one, to start a search from
 
 
 def groups(
-    course: SearchContext, trials: Sequence[Trial], room: int, most: int
+    context: SearchContext, trials: Sequence[Trial], room: int, most: int
 ) -> Iterator[list[Trial]]:
+    """The trials in groups of at most `most` servers, which fit `room` bytes together."""
     group, left = list[Trial](), 0
     for trial in trials:
-        need = shared_bytes(course, trial) or room + 1
+        need = shared_bytes(context, trial) or room + 1
         if group and (need > left or len(group) == most):
             yield group
             group = []
@@ -38,118 +50,152 @@ def groups(
     yield group
 
 
-def _launch(course: SearchContext, trial: Trial, shared: bool) -> Launch:
-    entry, device = course.entries[trial.entry], course.machine.device
-    flags = {flag.name: flag.value for flag in flags_of(course, trial)}
-    if shared and not device.is_cpu:
-        flags |= sharing_flags(
-            entry.planned.weights_bytes or 0, kv_pool_bytes(course, entry) or 0, device
-        )
-    return Launch(entry.folder, course.recipe.name, flags, env_of(course, trial))
+def _arrange(context: SearchContext, plan: RoundPlan) -> list[tuple[list[Trial], bool]]:
+    """Each group, and whether its servers are held to a fixed KV cache.
+
+    Outside the search, all servers are treated alike, whichever group they fall into.
+    """
+    device, trials = context.machine.device, plan.trials
+    room = int(0.95 * min(free_bytes(device), context.max_bytes or math.inf))
+    if device.is_cpu:
+        return [(group, False) for group in groups(context, trials, room, len(trials))]
+    most = max(1, min(host.free_memory() // HOST_BYTES, host.cores() // 2))
+    grouped = list(groups(context, trials, room, most))
+    if plan.phase == "search":
+        return [(group, len(group) > 1) for group in grouped]
+    all_fit = all((shared_bytes(context, one) or math.inf) <= room for one in trials)
+    if all_fit and len(grouped) < len(trials):
+        return [(group, True) for group in grouped]
+    return [([trial], False) for trial in trials]
 
 
 @dataclass
-class _Runner:
-    course: SearchContext
+class _RunningTrial:
+    context: SearchContext
     server: Server
-    meter: Benchmarker
-    outcome: TrialResult
+    benchmarker: Benchmarker
+    result: TrialResult
+
+    @property
+    def is_live(self) -> bool:
+        return not self.result.failure and not self.result.objections
+
+    @property
+    def rounds_done(self) -> int:
+        return len(self.result.measured.rounds) if self.result.measured else 0
 
     def _record(self, **facts: object) -> None:
-        self.outcome = self.outcome.model_copy(update=facts)
+        self.result = self.result.model_copy(update=facts)
 
-    def _fail(self, error: EnvironmentFailure) -> None:
-        explained = self.server.explain(error) if self.outcome.startup else error
-        self._record(failure=str(explained), measured=None)
-        self.server.stop()
-
-    def turns(self, rivals: BestScore, found: Measurement | None) -> Turns[None]:
-        recipe, entry = self.course.recipe, self.course.entries[self.outcome.trial.entry]
+    def guarded(self, work: Turns[None]) -> Turns[None]:
+        """A server that fails ends its own trial, and no other."""
         try:
-            self._record(startup=self.server.wait_ready(recipe.engine.start_timeout_s))
-            yield
-            # The warm-up comes first, so that it sees the server cold.
-            measuring = self.meter.measure(rivals if entry.may_win else None, found)
-            yield next(measuring)
-            served = measure_served(self.server.endpoint, self.course.reference)
-            self._record(served=served, objections=objections(served, recipe.quality))
-            yield
-            if not self.outcome.objections:
-                self._record(measured=(yield from measuring))
-                self._record(measured_at=datetime.now(UTC).isoformat(timespec="seconds"))
+            yield from work
         except EnvironmentFailure as error:
-            self._fail(error)
+            self._record(failure=str(self.server.explain(error)), measured=None)
+            self.server.stop()
 
-    def more_rounds(self, look: int) -> Turns[None]:
-        assert self.outcome.measured
-        cold = {"first_request_ms": self.outcome.measured.first_request_ms}
-        try:
-            measured = yield from self.meter.fixed_load(None, look)
-            self._record(measured=measured.model_copy(update=cold))
-        except EnvironmentFailure as error:
-            self._fail(error)
+    def check(self) -> Turns[None]:
+        self.benchmarker.warm_up()  # first, so that it sees the server cold
+        yield
+        context, trial, endpoint = self.context, self.result.trial, self.server.endpoint
+        served = evaluated(context, trial, DriftEvaluator(context.reference), endpoint)
+        self._record(served=served, objections=objections(served, context.recipe.quality))
+
+    def add_round(self) -> Turns[None]:
+        measured = yield from self.benchmarker.measure(self.rounds_done + 1)
+        complete = len(measured.rounds) >= self.context.recipe.tuning.rounds
+        self._record(
+            measured=measured.model_copy(update={"complete": complete}),
+            measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+
+    def add_curve(self) -> Turns[None]:
+        assert self.result.measured
+        curve = [*self.benchmarker.lighter_loads(), *self.result.measured.curve]
+        self._record(measured=self.result.measured.model_copy(update={"curve": curve}))
+        yield
 
 
-def _probe_in_turns(
-    runners: Sequence[_Runner], work: Sequence[Turns[None]], steps: Sequence[str] = ()
+def _in_turns(
+    running: Sequence[_RunningTrial], doing: str, work: Callable[[_RunningTrial], Turns[None]]
 ) -> None:
-    def announce(at: int, turn: int) -> None:
-        doing = steps[turn] if turn < len(steps) else f"probe {turn + 1 - len(steps)}"
-        progress.advance(f"{runners[at].outcome.trial.label}: {doing}", at, len(runners))
+    def announce(at: int, _turn: int) -> None:
+        progress.advance(f"{running[at].result.trial.label}: {doing}", at, len(running))
 
-    take_turns([runner.server for runner in runners], work, announce)
-
-
-def _run_group(
-    course: SearchContext,
-    name: str,
-    group: list[Trial],
-    rivals: BestScore,
-    throttle: Throttle,
-    found: Measurement | None,
-) -> list[TrialResult]:
-    recipe, runners = course.recipe, []
-    with ExitStack() as stack:
-        for trial in group:
-            title = re.sub(r"[^\w.=]+", "-", f"vllm {name} {trial.label}")
-            log = course.logs / f"{title[:200]}.log"
-            launch = _launch(course, trial, len(group) > 1)
-            server = stack.enter_context(Server(course.engine, launch, log))
-            meter = Benchmarker(
-                server.endpoint,
-                course.requests,
-                recipe.workload,
-                recipe.tuning,
-                course.streams,
-                seed=FRESH_SEED if found else 0,
-                droppable=trial != BASELINE,  # which is measured in full, however slow
-                throttle=throttle,
-            )
-            runners.append(_Runner(course, server, meter, TrialResult(trial=trial)))
-        for runner in runners:
-            stack.callback(runner.server.process.release)  # so that they all shut down at once
-        steps = ("starting", "warming up", "checking drift")
-        _probe_in_turns(runners, [runner.turns(rivals, found) for runner in runners], steps)
-        for look in LOOKS[1:]:
-            close = too_close(course, [runner.outcome for runner in runners])
-            tied = [runner for runner in runners if runner.outcome in close]
-            _probe_in_turns(tied, [runner.more_rounds(look) for runner in tied])
-    return [runner.outcome for runner in runners]
+    servers = [one.server for one in running]
+    take_turns(servers, [one.guarded(work(one)) for one in running], announce)
 
 
-def run_heat(
-    course: SearchContext,
-    name: str,
-    trials: Sequence[Trial],
-    throttle: Throttle,
-    found: Measurement | None = None,
-) -> list[TrialResult]:
-    """`found` is an earlier heat's result, which its one trial is to confirm."""
-    device, rivals = course.machine.device, BestScore()
-    room = int(0.95 * min(free_bytes(device), course.max_bytes or math.inf))
-    most = max(1, min(host.free_memory() // HOST_BYTES, host.cores() // 2))
-    return [
-        outcome
-        for group in groups(course, trials, room, len(trials) if device.is_cpu else most)
-        for outcome in _run_group(course, name, group, rivals, throttle, found)
-    ]
+def worth_probing(
+    context: SearchContext, phase: Phase, result: TrialResult, rivals: Sequence[TrialResult]
+) -> bool:
+    """Whether a trial gets another round of probes.
+
+    It is asked again after every round, so a trial resumes when the one ahead misses the SLO.
+    """
+    if result.failure or result.objections or (result.measured and result.measured.complete):
+        return False
+    if not result.measured:
+        return True
+    best = max((one.merit for one in contenders(context, rivals)), default=0)
+    return result.merit > 0 and (phase != "search" or result.merit >= KEPT_SHARE * best)
+
+
+def _probe(
+    context: SearchContext,
+    plan: RoundPlan,
+    running: list[_RunningTrial],
+    earlier: Sequence[TrialResult],
+) -> None:
+    _in_turns([one for one in running if one.is_live], "checking quality", _RunningTrial.check)
+    order = list(running)
+    while True:
+        rivals = [*earlier, *(one.result for one in running)]
+        due = [one for one in order if worth_probing(context, plan.phase, one.result, rivals)]
+        if not due:
+            break
+        _in_turns(due, "measuring", _RunningTrial.add_round)
+        order.reverse()  # so that a trend in the machine's speed favours none
+    if plan.with_curve:
+        measured = [one for one in running if one.result.measured]
+        _in_turns(measured, "measuring lighter loads", _RunningTrial.add_curve)
+
+
+def run_trials(
+    context: SearchContext, plan: RoundPlan, throttle: Throttle
+) -> tuple[list[TrialResult], bool]:
+    """Each trial's result, and whether any server was held to a fixed KV cache."""
+    recipe, engine, results = context.recipe, context.engine, list[TrialResult]()
+    expected = dict(zip((one.label for one in plan.trials), plan.expected, strict=False))
+
+    def log_of(trial: Trial) -> Path:
+        title = re.sub(r"[^\w.=]+", "-", f"{engine.name} {plan.name} {trial.label}")
+        return context.logs / f"{title[:200]}.log"
+
+    def started(trial: Trial, server: Server) -> _RunningTrial:
+        benchmarker = Benchmarker(
+            server.endpoint,
+            context.requests,
+            recipe.workload,
+            recipe.tuning,
+            context.streams,
+            seed=plan.seed,
+            throttle=throttle,
+            expected=expected.get(trial.label),
+        )
+        if server.start_failure:
+            result = TrialResult(trial=trial, failure=str(server.start_failure))
+        else:
+            result = TrialResult(trial=trial, startup=server.startup)
+        return _RunningTrial(context, server, benchmarker, result)
+
+    arranged = _arrange(context, plan)
+    for group, shared in arranged:
+        progress.advance(f"starting {', '.join(one.label for one in group)}", 0, len(group))
+        launches = [(engine, launch_of(context, one, shared), log_of(one)) for one in group]
+        with start_servers(launches, recipe.engine.start_timeout_s, keep_going=True) as servers:
+            running = [started(*pair) for pair in zip(group, servers, strict=True)]
+            _probe(context, plan, running, results)
+        results += [one.result for one in running]
+    return results, any(shared for _, shared in arranged)

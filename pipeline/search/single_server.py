@@ -1,8 +1,8 @@
 """One server under a workload, with no rivals: a model, a release or a running endpoint."""
 
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +18,26 @@ from pipeline.bench.requests import (
 from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import finish
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.checkpoint.rope import context_length
 from pipeline.checkpoint.source import fetch_model
 from pipeline.checkpoint.tokenizer import load_tokenizer
 from pipeline.data.corpus import BENCH_PROMPTS, rendered, split
 from pipeline.data.reading import read_examples
 from pipeline.engines.client import Endpoint
-from pipeline.engines.server import Launch, Server
-from pipeline.engines.vllm.find import find_engine
+from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
+from pipeline.engines.protocol import Engine
+from pipeline.engines.server import server_log, start_servers
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.findings import Finding
 from pipeline.manifest import Release
-from pipeline.manifest.serve import START_SECONDS, launch_of
+from pipeline.manifest.serve import launch_of
 from pipeline.recipe import Tuning, Workload
 from pipeline.record import Record
 from pipeline.redaction import private_parts_of_urls, remember
 from pipeline.runtime import progress
-from pipeline.runtime.cache import cache_folder
-from pipeline.runtime.device_lock import sole_use
-from pipeline.runtime.hardware import other_users, this_machine
-from pipeline.search.context import BUSY, CLIENT_BOUND
+from pipeline.runtime.device_lock import exclusive_use
+from pipeline.runtime.hardware import this_machine
+from pipeline.search.rules import BUSY, bottleneck_findings
 
 USUAL_INPUT_TOKENS = 512
 UNKNOWN_CONTEXT = 2**21
@@ -47,14 +47,6 @@ class Benchmark(Record):
     lengths: Lengths
     measured: Measurement
     findings: list[Finding]
-
-
-def server_log(purpose: str) -> Path:
-    (folder := cache_folder() / "logs").mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(
-        prefix=f"{purpose}-", suffix=".log", dir=folder, delete=False
-    ) as log:
-        return Path(log.name)
 
 
 def _requests(
@@ -86,12 +78,12 @@ def _measure(
 ) -> Benchmark:
     streams = streams_for(workload, cpu)
     with progress.stage("measure"):
-        meter = Benchmarker(endpoint, requests, workload, tuning, streams, throttle=throttle)
-        measured = finish(meter.measure())
+        benchmarker = Benchmarker(endpoint, requests, workload, tuning, streams, throttle=throttle)
+        benchmarker.warm_up()
+        measured = finish(benchmarker.measure(tuning.rounds))
     findings = [BUSY.found(f"{busy} as the server starts.")] if busy else []
     findings += throttle.findings if throttle else []
-    if measured.figures.client_bound:
-        findings.append(CLIENT_BOUND.found("The load generator was the limit."))
+    findings += bottleneck_findings("the server", measured)
     return Benchmark(
         lengths=lengths_of(requests, workload.prefix_tokens), measured=measured, findings=findings
     )
@@ -132,28 +124,27 @@ def bench_url(
     requests = _requests(
         workload, data, folder, served[name].get("max_model_len") or UNKNOWN_CONTEXT
     )
-    return _measure(Endpoint(root, name, api_key), requests, workload, tuning, cpu=False)
+    return _measure(
+        Endpoint(root, name, api_key, DEFAULT_ENGINE.dialect), requests, workload, tuning, cpu=False
+    )
 
 
 def _launched(
-    launch: Launch,
+    engine: Engine,
+    launch: LaunchSpec,
     requests: list[Request],
     workload: Workload,
     tuning: Tuning,
-    engine: Sequence[str] | None,
 ) -> Benchmark:
     machine = this_machine()
-    found = find_engine(engine, machine, launch.env, launch.flags)
-    with sole_use():
-        busy = other_users(machine.device)
-        with Server(found, launch, server_log("bench")) as server:
-            with progress.stage("start vLLM"):
-                server.wait_ready(START_SECONDS)
-            try:
-                cpu = machine.device.is_cpu
-                return _measure(server.endpoint, requests, workload, tuning, cpu, busy, Throttle())
-            except EnvironmentFailure as error:
-                raise server.explain(error) from None
+    with exclusive_use(machine.device) as busy, ExitStack() as stack:
+        with progress.stage(f"start {engine.title}"):
+            (server,) = stack.enter_context(start_servers([(engine, launch, server_log("bench"))]))
+        try:
+            cpu = machine.device.is_cpu
+            return _measure(server.endpoint, requests, workload, tuning, cpu, busy, Throttle())
+        except EnvironmentFailure as error:
+            raise server.explain(error) from None
 
 
 def bench_model(
@@ -165,12 +156,14 @@ def bench_model(
     flags: Mapping[str, Any] | None = None,
     engine: Sequence[str] | None = None,
 ) -> Benchmark:
-    folder, cpu = fetch_model(model).folder, this_machine().device.is_cpu
-    requests = _requests(workload, data, folder, context_length(Checkpoint(folder).config, "0.35"))
-    needed, env = ({"enforce-eager": True}, {"VLLM_CPU_KVCACHE_SPACE": "4"}) if cpu else ({}, {})
-    return _launched(
-        Launch(folder, "model", needed | dict(flags or {}), env), requests, workload, tuning, engine
-    )
+    folder, machine, flags = fetch_model(model).folder, this_machine(), dict(flags or {})
+    found = DEFAULT_ENGINE.find(engine, machine, None, flags)
+    context = found.context_length(Checkpoint(folder).config, flags, None)
+    requests = _requests(workload, data, folder, context)
+    needed = {flag.name: flag.value for flag in found.default_flags(machine.device)}
+    env = found.launch_env(machine.device, {}, None)
+    launch = LaunchSpec(found.name, "model", {MODEL: folder}, needed | flags, env)
+    return _launched(found, launch, requests, workload, tuning)
 
 
 def bench_release(
@@ -193,4 +186,5 @@ def bench_release(
         requests = synthetic_requests(
             chosen.lengths, Checkpoint(launch.model).config.get("vocab_size")
         )
-    return _launched(launch, requests, workload or chosen.workload, tuning, engine)
+    found = engine_named(launch.engine).find(engine, this_machine(), launch.env, launch.flags)
+    return _launched(found, launch, requests, workload or chosen.workload, tuning)

@@ -5,13 +5,11 @@ import re
 import shlex
 import shutil
 import time
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipeline.bench.requests import build_requests
-from pipeline.checkpoint.rope import context_length
-from pipeline.engines.vllm.find import Engine
+from pipeline.engines.protocol import Engine
 from pipeline.errors import EnvironmentFailure, Rejected
 from pipeline.evaluate.drift_results import Verdict
 from pipeline.evaluate.served_drift import Reference
@@ -24,7 +22,6 @@ from pipeline.manifest import (
     open_release,
     write_release,
 )
-from pipeline.manifest.environment import flags_for_manifest, for_manifest
 from pipeline.manifest.render import command
 from pipeline.manifest.schema import AdapterLineage
 from pipeline.recipe import Prebuilt
@@ -89,9 +86,10 @@ def course_for(
         entries[name] = Candidate(
             name, one.model.folder, one.model.digest, one.report.plan, kl, one.report.may_win
         )
-    context = run.recipe.context_length or context_length(shop.tuned.files.config, engine.release)
+    context = engine.context_length(
+        shop.tuned.files.config, run.recipe.engine.flags, run.recipe.context_length
+    )
     requests = build_requests(run.recipe.workload, shop.corpus.held_out, context)
-    nonce = uuid.uuid4().hex if fresh else ""
     return SearchContext(
         run.recipe,
         engine,
@@ -101,15 +99,8 @@ def course_for(
         reference,
         run.store,
         run.logs,
-        nonce,
+        fresh,
     )
-
-
-def _without_secrets(result: Race) -> Race:
-    """The race as reports and manifests may show it."""
-    values = flags_for_manifest({flag.name: flag.value for flag in result.flags})
-    flags = [flag.model_copy(update={"value": values[flag.name]}) for flag in result.flags]
-    return result.model_copy(update={"env": for_manifest(result.env), "flags": flags})
 
 
 def _failed_servers(course: SearchContext, result: Race) -> dict[str, str]:
@@ -119,31 +110,28 @@ def _failed_servers(course: SearchContext, result: Race) -> dict[str, str]:
     A trial of other flags may fail without that: finding those out is the race's job.
     """
     failures = {}
-    for name, entry in course.entries.items():
-        if not entry.may_win or (result.winner and result.winner.trial.entry == name):
+    for name, entry in course.candidates.items():
+        if not entry.may_win or (result.winner and result.winner.trial.candidate == name):
             continue
-        trials = [one for one in result.outcomes if one.trial.entry == name]
-        confirmations = [
-            heat.outcomes[0] for heat in result.heats if heat.name == f"confirm {name}"
-        ]
-        deciding = confirmations or trials
+        trials = [one for one in result.results if one.trial.candidate == name]
+        deciding = [one for one in result.finalists if one.trial.candidate == name] or trials
         if deciding and all(one.failure for one in deciding):
             failures[name] = str(deciding[0].failure)
     return failures
 
 
 def raced(run: Run, course: SearchContext) -> Race:
-    def after_heat(so_far: Race) -> None:
-        heat = so_far.heats[-1]
-        seconds = heat.seconds * (not heat.cached)
-        run.took(f"race: {heat.name}", time.monotonic() - seconds, seconds, heat.cached)
-        run.record(race=_without_secrets(so_far))
+    def after_round(so_far: Race) -> None:
+        done = so_far.rounds[-1]
+        seconds = 0 if done.cached else done.seconds
+        run.took(f"race: {done.name}", time.monotonic() - seconds, seconds, done.cached)
+        run.record(race=so_far)
 
-    result = _without_secrets(race(course, after_heat))
+    result = race(course, after_round)
     run.note(result.findings)
     run.record(race=result)
-    if all(outcome.failure for outcome in result.outcomes):
-        raise EnvironmentFailure(f"vLLM served no candidate. {result.outcomes[0].failure}")
+    if all(outcome.failure for outcome in result.results):
+        raise EnvironmentFailure(f"vLLM served no candidate. {result.results[0].failure}")
     _refuse_incomplete(run, _failed_servers(course, result))
     if not result.winner:
         raise Rejected(result.why)
@@ -166,7 +154,7 @@ def _profile(course: SearchContext, result: Race) -> Profile:
     device = re.sub(r"[^a-z0-9]+", "-", course.machine.device.name.lower()).strip("-")
     return Profile(
         name=device + f"x{course.machine.count}" * (course.machine.count > 1) + f"-{workload.goal}",
-        weights=winner.trial.entry,
+        weights=winner.trial.candidate,
         machine=course.machine,
         vllm=course.engine.version,
         vllm_tested=course.engine.tested,

@@ -10,8 +10,8 @@ from pipeline.checks.context_length import longer_context
 from pipeline.data.reading import read_examples, refuse_bad_data
 from pipeline.data.rows import Example
 from pipeline.data.trace import read_trace
-from pipeline.engines.vllm.find import Engine, find_engine
-from pipeline.engines.vllm.flag_table import refuse_invalid_flags
+from pipeline.engines.lookup import DEFAULT_ENGINE
+from pipeline.engines.protocol import Engine
 from pipeline.evaluate.general_text import read_general
 from pipeline.findings import refuse_unknown_rules
 from pipeline.merge.sources import AdapterOrigin, MergeInputs, fetch_adapter, fetch_inputs
@@ -137,9 +137,9 @@ def engine_for(run: Run) -> Engine | None:
         return None
     settings = run.recipe.engine
     with run.timed("find vLLM"):
-        engine = find_engine(
+        engine = DEFAULT_ENGINE.find(
             settings.command, run.place.machine, env=settings.env, flags=settings.flags
         )
-    refuse_invalid_flags(settings.flags, engine.version)
+    engine.refuse_invalid_flags(settings.flags)
     run.record(engine=str(engine), machine=run.place.machine)
     return engine

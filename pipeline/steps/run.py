@@ -127,7 +127,7 @@ class Run:
         return self.children.call(self._log(name), function, *args)
 
     def prewarm(self, name: str, module: str) -> None:
-        """Imports take 10 s and more. With cores to spare, a later `run_in_subprocess` has them done."""
+        """Imports take 10 s and more. With cores to spare, they are done ahead of the step."""
         if self.slots.has_spare_cores:
             self.children.start_ahead(self._log(name), ["transformers.modeling_utils", module])
 

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from pipeline.engines.container import with_variables
-from pipeline.engines.server import Launch, Server
-from pipeline.engines.vllm.find import Engine
+from pipeline.engines.launch import LaunchSpec
+from pipeline.engines.server import Server
+from pipeline.engines.vllm.engine import Vllm
 from pipeline.errors import EnvironmentFailure
 from tests.nvml import Gpu, stand_in_for_nvml
 
@@ -34,8 +35,8 @@ def start(tmp_path, monkeypatch):
     def server(program, host="127.0.0.1"):
         (script := tmp_path / program).write_text(f"#!{sys.executable}{CONTAINER}")
         script.chmod(0o755)
-        engine = Engine(command=(str(script), "run", "image"), version="0.26.0", origin="named")
-        launch = Launch(tmp_path, "bot", env={"VLLM_USE_DEEP_GEMM": "0"})
+        engine = Vllm(command=(str(script), "run", "image"), version="0.26.0", origin="named")
+        launch = LaunchSpec("vllm", "bot", {"model": tmp_path}, env={"VLLM_USE_DEEP_GEMM": "0"})
         return Server(engine, launch, tmp_path / "log", host)
 
     return server

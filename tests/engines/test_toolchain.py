@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from pipeline.engines.vllm import compilers, install
-from pipeline.engines.vllm.find import find_engine
+from pipeline.engines.vllm.engine import Vllm
 from pipeline.engines.vllm.toolchain import Toolchain
 from pipeline.engines.vllm.versions import GPU_VERSION
 from pipeline.errors import EnvironmentFailure
@@ -35,7 +35,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", str(tools))
         machine = Machine(device=device_named(gpu))
         command = None if name == "vllm" else [name, "run"]
-        return lambda env=None, flags=None: find_engine(command, machine, env, flags)
+        return lambda env=None, flags=None: Vllm.find(command, machine, env, flags)
 
     return make
 
@@ -61,7 +61,7 @@ def test_nothing_is_downloaded_for_a_host_with_no_compiler(tmp_path, monkeypatch
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(EnvironmentFailure, match="no gcc or clang"):
-        find_engine(None, Machine(device=device_named("A10")))
+        Vllm.find(None, Machine(device=device_named("A10")))
     assert not any(tmp_path.iterdir())
 
 

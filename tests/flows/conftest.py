@@ -23,7 +23,7 @@ RECIPE = {
     "quality": {"samples": 8, "length": 64, "generations": 4, "generation_tokens": 32},
     "workload": {"objective": "throughput", "output_tokens": 8},
     "target": {"gpu": "cpu"},
-    "tuning": {"flags": False, "probe_s": 0.3, "rounds": 2},
+    "tuning": {"flags": False, "probe_s": 0.3, "rounds": 2, "starts": 1},
 }
 
 

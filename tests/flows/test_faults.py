@@ -104,8 +104,8 @@ def test_a_run_resumes_after_each_interruption(project, prefect, tuneship, tmp_p
 def test_an_interrupted_race_keeps_its_heats_and_no_server(shipped, project, prefect, tuneship):
     settings = ["tuning.probe_s=0.25", f"candidates=[{FOUR_BITS[-1]}]", "publish=[]"]
     words = [word for setting in settings for word in ("--set", setting)]
-    interrupt(words, "race: heat 1", signal.SIGKILL, project, prefect)
-    interrupt(words, f"race: confirm {FOUR_BITS[-1]}", signal.SIGINT, project, prefect)
+    interrupt(words, "race: search 1", signal.SIGKILL, project, prefect)
+    interrupt(words, "race: confirmation 1", signal.SIGINT, project, prefect)
     last = max(project.glob("artifacts/runs/*/report.json"))
     assert json.loads(last.read_text())["race"]["heats"][0]["outcomes"][1]["measured"]
     assert "undecided" in last.with_suffix(".html").read_text()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.engines.vllm.find import find_engine
+from pipeline.engines.vllm.engine import Vllm
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.recipe import Target
 from pipeline.runtime import hardware, host
@@ -103,4 +103,4 @@ def test_another_error_of_the_driver_is_a_message(cards):
 def test_the_recipe_cannot_move_vllm_to_another_gpu(cards):
     cards += [h100(), h100("GPU-ab")]
     with pytest.raises(BadInput, match="other GPUs"):
-        find_engine(["vllm"], this_machine(), {"CUDA_VISIBLE_DEVICES": "1"})
+        Vllm.find(["vllm"], this_machine(), {"CUDA_VISIBLE_DEVICES": "1"})

@@ -10,19 +10,18 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 from packaging.version import Version
 
 from pipeline.engines import container
+from pipeline.engines.protocol import Origin
 from pipeline.engines.vllm import install
 from pipeline.engines.vllm.compilers import require_c_compiler
 from pipeline.engines.vllm.logs import failure_cause
-from pipeline.engines.vllm.toolchain import Toolchain, check_toolchain
 from pipeline.engines.vllm.versions import CPU_VERSION, GPU_VERSION, NEWEST, OLDEST, TESTED
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.record import Record
 from pipeline.runtime import progress
 from pipeline.runtime.hardware import Machine, gpu_ids
 from pipeline.runtime.supervised_process import SupervisedProcess
@@ -31,40 +30,15 @@ LEAST_CAPABILITY = 75
 CUDA_13 = 13000
 ANSWER_SECONDS = 600  # a container may have to be pulled first
 
-Origin = Literal["named", "path", "installed"]
 
-
-class Engine(Record):
+@dataclass(frozen=True)
+class Installation:
     command: tuple[str, ...]
     version: str
     origin: Origin
-    toolchain: Toolchain = Toolchain()
-
-    @property
-    def release(self) -> str:
-        return Version(self.version).base_version
-
-    @property
-    def tested(self) -> bool:
-        return self.version in TESTED
-
-    def __str__(self) -> str:
-        return f"vLLM {self.version}" + (" (untested with tuneship)" * (not self.tested))
-
-    def argv(self, model: Path | str) -> list[str]:
-        return [word.replace("{model}", str(model)) for word in self.command]
-
-    def environment(self) -> dict[str, str]:
-        """Its compilers look on PATH for the ninja that was installed beside it."""
-        tools, path = Path(self.command[0]).parent, os.environ.get("PATH", os.defpath)
-        if self.origin == "installed":
-            return install.without_python_paths() | {"PATH": f"{tools}{os.pathsep}{path}"}
-        if tools.is_absolute() and (tools / "ninja").exists():
-            return dict(os.environ) | {"PATH": f"{path}{os.pathsep}{tools}"}
-        return dict(os.environ)
 
 
-def _ask(command: Sequence[str], origin: Origin) -> Engine:
+def _ask(command: Sequence[str], origin: Origin) -> Installation:
     with tempfile.TemporaryDirectory() as scratch:
         asked = [*(word.replace("{model}", scratch) for word in command), "--version"]
         with SupervisedProcess(asked, os.environ, Path(scratch, "log")) as process:
@@ -78,7 +52,7 @@ def _ask(command: Sequence[str], origin: Origin) -> Engine:
         raise EnvironmentFailure(
             f"`{command[0]} --version` gave no vLLM version: {failure_cause(output)}"
         )
-    return Engine(command=tuple(command), version=versions[-1], origin=origin)
+    return Installation(command=tuple(command), version=versions[-1], origin=origin)
 
 
 def _given(command: Sequence[str] | None) -> tuple[tuple[str, ...], Origin] | None:
@@ -87,13 +61,13 @@ def _given(command: Sequence[str] | None) -> tuple[tuple[str, ...], Origin] | No
     return ((on_path,), "path") if (on_path := shutil.which("vllm")) else None
 
 
-_answers: dict[object, Future[Engine]] = {}
+_answers: dict[object, Future[Installation]] = {}
 
 
 @contextmanager
 def asking_ahead(command: Sequence[str] | None) -> Iterator[None]:
-    """`--version` imports all of vLLM. Ask now, for a `find_engine` inside the block."""
-    given, answer = _given(command), Future[Engine]()
+    """`--version` imports all of vLLM. Ask now, for a search inside the block."""
+    given, answer = _given(command), Future[Installation]()
 
     def ask(command: Sequence[str], origin: Origin) -> None:
         try:
@@ -128,8 +102,8 @@ def _check_driver(machine: Machine, build: str, origin: Origin) -> None:
         progress.log.warning("%s The command that you named may bring its own CUDA.", problem)
 
 
-def check_engine(engine: Engine, machine: Machine) -> None:
-    release = Version(".".join(engine.release.split(".")[:2]))
+def _check_version(engine: Installation, machine: Machine) -> None:
+    release = Version(".".join(Version(engine.version).base_version.split(".")[:2]))
     instead = "Name another in engine.command, or take it off PATH and tuneship installs one."
     if release < OLDEST:
         raise EnvironmentFailure(
@@ -141,7 +115,7 @@ def check_engine(engine: Engine, machine: Machine) -> None:
         if engine.origin != "named" or not machine.device.is_cpu:
             raise EnvironmentFailure(f"{mismatch} {instead}")
     _check_driver(machine, engine.version, engine.origin)
-    if not engine.tested:
+    if engine.version not in TESTED:
         progress.log.warning(
             "tuneship has been run with vLLM %s, and not with %s.",
             " and ".join(TESTED),
@@ -171,17 +145,10 @@ def would_install(command: Sequence[str] | None, machine: Machine) -> bool:
     return not _given(command) and not install.finished_mark(machine.device.is_cpu).exists()
 
 
-def find_engine(
-    command: Sequence[str] | None,
-    machine: Machine,
-    env: Mapping[str, str] | None = None,
-    flags: Mapping[str, Any] | None = None,
-) -> Engine:
-    """The named command, else the one on PATH, else a pinned one, checked for this machine.
-
-    `env` and `flags` are what it will be started with. They decide which compilers it needs.
-    """
-    env, flags = env or {}, flags or {}
+def find_installation(
+    command: Sequence[str] | None, machine: Machine, env: Mapping[str, str]
+) -> Installation:
+    """The named command, else the one on PATH, else a pinned one, checked for this machine."""
     _check_same_gpus(command or (), machine, env)
     if given := _given(command):
         engine = ahead.result() if (ahead := _answers.get(given)) else _ask(*given)
@@ -192,10 +159,6 @@ def find_engine(
             require_c_compiler(sys.executable, {**os.environ, **env})
         version = CPU_VERSION if cpu else GPU_VERSION
         program = str(install.installed_vllm(cpu))
-        engine = Engine(command=(program,), version=version, origin="installed")
-    check_engine(engine, machine)
-    if container.is_container(engine.command):
-        return engine  # it brings its own compilers
-    variables = {**engine.environment(), **env}
-    toolchain = check_toolchain(engine.command, machine.device, variables, flags)
-    return engine.model_copy(update={"toolchain": toolchain})
+        engine = Installation(command=(program,), version=version, origin="installed")
+    _check_version(engine, machine)
+    return engine

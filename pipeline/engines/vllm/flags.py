@@ -1,6 +1,7 @@
 """`vllm serve` flags, in the spelling that every supported version reads alike."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,3 +25,11 @@ def arguments(flags: Mapping[str, Any]) -> list[str]:
         else:
             words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
     return words
+
+
+def token_count(value: object) -> int | None:
+    """A positive count as vLLM reads it, where 32k is 32,000 and 32K is 32,768. Else None."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(value))):
+        return None
+    factor = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
+    return int(float(match[1]) * factor) or None

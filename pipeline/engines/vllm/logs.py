@@ -2,7 +2,7 @@
 
 import re
 
-from pipeline.record import Record
+from pipeline.engines.protocol import Startup
 from pipeline.runtime.hardware import GIB
 
 _KERNELS = (
@@ -29,17 +29,6 @@ _HINTS = {
     "unrecognized arguments": "This vLLM has no such flag: check engine.flags.",
     "out of memory": "Lower max-num-batched-tokens or max-num-seqs in engine.flags.",
 }
-
-
-class Startup(Record):
-    kernels: list[str] = []  # of the quantized linear layers
-    attention: str | None = None
-    weights_bytes: int | None = None  # on each GPU
-    kv_tokens: int | None = None
-    kv_bytes: int | None = None
-    context: int | None = None
-    padded: bool = False  # Marlin pads some layer to its tiles
-    cuda_graphs: bool = False
 
 
 def _last(pattern: str, log: str) -> str | None:

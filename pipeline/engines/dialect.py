@@ -1,0 +1,40 @@
+"""What a server offers beyond OpenAI's protocol: extra request fields, and metrics."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.engines.client import Endpoint
+
+
+class Dialect:
+    """A server that speaks only OpenAI's protocol. An engine overrides what it adds."""
+
+    # The engine's metric for each of the counters in engines/metrics.py.
+    metric_names: dict[str, str] = {}
+
+    def fixed_length_fields(self) -> dict[str, Any]:
+        """Request fields that make an answer run to its token limit."""
+        return {}
+
+    def cache_isolation_fields(self, salt: str) -> dict[str, Any]:
+        """Request fields that keep requests with different salts from sharing a prefix cache."""
+        return {}
+
+    def greedy_fields(self) -> dict[str, Any]:
+        """Request fields that override every sampling default of the model."""
+        return {"temperature": 0}
+
+    def prompt_logprobs(
+        self, endpoint: "Endpoint", tokens: list[int]
+    ) -> list[dict[int, float]] | None:
+        """For each token after the first, its log-probability and that of the likeliest token.
+
+        None if the server can't give them.
+        """
+        return None
+
+    def generate_tokens(
+        self, endpoint: "Endpoint", prompt: list[int], limit: int
+    ) -> tuple[list[int], bool] | None:
+        """A greedy answer's tokens, and whether it stopped by itself. None if it gives no ids."""
+        return None

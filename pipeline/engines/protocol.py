@@ -1,0 +1,187 @@
+"""The Engine protocol: all that the rest of tuneship may ask of an inference engine."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from packaging.version import Version
+
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.shape import Shape
+from pipeline.engines.dialect import Dialect
+from pipeline.engines.launch import Flag, LaunchSpec
+from pipeline.engines.tuning import Bottlenecks, Deployment
+from pipeline.record import Record
+from pipeline.runtime.hardware import Device, Machine
+
+Origin = Literal["named", "path", "installed"]
+
+
+class Startup(Record):
+    """What a server's log says of how it started."""
+
+    kernels: list[str] = []  # of the quantized linear layers
+    attention: str | None = None
+    weights_bytes: int | None = None  # on each GPU
+    kv_tokens: int | None = None
+    kv_bytes: int | None = None
+    context: int | None = None
+    padded: bool = False  # a kernel pads some layer to its tiles
+    cuda_graphs: bool = False
+
+
+@dataclass(frozen=True)
+class ServerCommand:
+    argv: list[str]
+    env: dict[str, str]
+
+
+class Engine(Record):
+    """An inference engine.
+
+    The class methods hold what is known without an installation, as for rendering a manifest.
+    An instance, from `find`, is one installation on this machine.
+    """
+
+    name: ClassVar[str]  # as in recipes and manifests
+    title: ClassVar[str]  # as in messages
+    dialect: ClassVar[Dialect]
+    tested_versions: ClassVar[tuple[str, ...]]
+    api_key_variable: ClassVar[str]
+    # Flags that size the KV cache. A server with one of them pinned can't share a GPU.
+    memory_flags: ClassVar[frozenset[str]] = frozenset()
+    # Flags that suit one artifact's format, and are not carried over to another.
+    artifact_flags: ClassVar[frozenset[str]] = frozenset()
+
+    command: tuple[str, ...]
+    version: str
+    origin: Origin
+
+    @property
+    def release(self) -> str:
+        return Version(self.version).base_version
+
+    @property
+    def tested(self) -> bool:
+        return self.version in self.tested_versions
+
+    def __str__(self) -> str:
+        named = f"{self.title} {self.version}"
+        return named if self.tested else f"{named} (untested with tuneship)"
+
+    # Finding it
+
+    @classmethod
+    @abstractmethod
+    def find(
+        cls,
+        command: Sequence[str] | None,
+        machine: Machine,
+        env: Mapping[str, str] | None = None,
+        flags: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The named command, else the one on PATH, else a pinned one, checked for this machine.
+
+        `env` and `flags` are what it will be started with.
+        """
+
+    @classmethod
+    def would_install(cls, command: Sequence[str] | None, machine: Machine) -> bool:
+        """Whether `find` would first install it, which takes minutes."""
+        return False
+
+    @classmethod
+    def finding_ahead(cls, command: Sequence[str] | None) -> AbstractContextManager[None]:
+        """Does the slow part of a `find` inside the block in the background."""
+        return nullcontext()
+
+    @classmethod
+    @abstractmethod
+    def target_release(cls, version: str | None, cpu: bool = False) -> str:
+        """The release to plan for: the given one if it is supported, else the pinned one."""
+
+    # Starting it
+
+    @classmethod
+    @abstractmethod
+    def arguments(cls, flags: Mapping[str, Any]) -> list[str]:
+        """The flags as words of a command."""
+
+    def refuse_invalid_flags(self, flags: Mapping[str, Any]) -> None:
+        """Raises BadInput for a flag that this version would not take."""
+
+    @abstractmethod
+    def server_command(
+        self, launch: LaunchSpec, host: str, port: int, private: bool
+    ) -> ServerCommand:
+        """How to start the launch. A `private` server is one for measuring, and needs no key."""
+
+    @abstractmethod
+    def inherited_settings(self) -> dict[str, str]:
+        """The variables of this process that change how the engine runs, for cache keys."""
+
+    @classmethod
+    @abstractmethod
+    def read_startup(cls, log: str) -> Startup: ...
+
+    @classmethod
+    @abstractmethod
+    def failure_cause(cls, log: str) -> str:
+        """Why a server died, in a sentence."""
+
+    # Sizing it
+
+    @abstractmethod
+    def context_length(self, config: Config, flags: Mapping[str, Any], asked: int | None) -> int:
+        """The longest request that it takes with these flags. `asked` is the recipe's context."""
+
+    @classmethod
+    @abstractmethod
+    def overhead_bytes(cls, shape: Shape, device: Device, flags: Mapping[str, Any]) -> int | None:
+        """What a server takes beside weights and KV cache. None if it can't share the device."""
+
+    @classmethod
+    @abstractmethod
+    def sharing_flags(cls, weights: int, kv_pool: int, device: Device) -> dict[str, Any]:
+        """Flags that hold a server to these bytes, so that others fit beside it."""
+
+    # Tuning it
+
+    @abstractmethod
+    def launch_flags(self, deployment: Deployment, tuned: Sequence[Flag]) -> list[Flag]:
+        """All of a trial's flags: those that it needs, the tuned ones and the recipe's."""
+
+    @abstractmethod
+    def launch_env(
+        self, device: Device, env: Mapping[str, str], kv_pool: int | None
+    ) -> dict[str, str]:
+        """`env` with the variables that the engine needs here. `kv_pool` is an ample size."""
+
+    @classmethod
+    def default_flags(cls, device: Device) -> list[Flag]:
+        """What any launch on this device needs."""
+        return []
+
+    def propose(self, deployment: Deployment, seen: Bottlenecks | None) -> Iterator[list[Flag]]:
+        """Changes that are worth a trial each: by the plan alone, or by what was `seen`.
+
+        Flags that only work together share one reason.
+        """
+        return iter(())
+
+    @classmethod
+    def is_lossy(cls, flag: Flag) -> bool:
+        """Whether the flag trades precision for speed."""
+        return False
+
+    @classmethod
+    def runs_as_planned(cls, flags: Mapping[str, Any]) -> bool:
+        """False if the flags choose other kernels or another split than the plan assumes."""
+        return True
+
+    @classmethod
+    def keeps_planned_cache(cls, flags: Mapping[str, Any]) -> bool:
+        """False if these pinned or tuned flags change how many tokens the KV cache holds."""
+        return not cls.memory_flags & set(flags)

@@ -1,0 +1,42 @@
+"""vLLM's extra request fields and its metrics."""
+
+from typing import Any
+
+from pipeline.engines.client import Endpoint
+from pipeline.engines.dialect import Dialect
+
+
+class VllmDialect(Dialect):
+    metric_names = {
+        "requests": "vllm:request_queue_time_seconds_count",
+        "queue_s": "vllm:request_queue_time_seconds_sum",
+        "prefill_s": "vllm:request_prefill_time_seconds_sum",
+        "decode_s": "vllm:request_decode_time_seconds_sum",
+        "preemptions": "vllm:num_preemptions_total",
+        "prefix_hits": "vllm:prefix_cache_hits_total",
+        "prefix_queries": "vllm:prefix_cache_queries_total",
+        "prompt_tokens": "vllm:prompt_tokens_total",
+        "output_tokens": "vllm:generation_tokens_total",
+        "kv_use": "vllm:kv_cache_usage_perc",
+    }
+
+    def fixed_length_fields(self) -> dict[str, Any]:
+        return {"ignore_eos": True}
+
+    def cache_isolation_fields(self, salt: str) -> dict[str, Any]:
+        return {"cache_salt": salt}
+
+    def greedy_fields(self) -> dict[str, Any]:
+        return {"temperature": 0, "repetition_penalty": 1}
+
+    def prompt_logprobs(self, endpoint: Endpoint, tokens: list[int]) -> list[dict[int, float]]:
+        fields = {"max_tokens": 1, "prompt_logprobs": 1, **self.greedy_fields()}
+        positions = endpoint.complete(prompt=tokens, **fields)["prompt_logprobs"][1:]
+        return [{int(token): one["logprob"] for token, one in seen.items()} for seen in positions]
+
+    def generate_tokens(
+        self, endpoint: Endpoint, prompt: list[int], limit: int
+    ) -> tuple[list[int], bool]:
+        fields = {"max_tokens": limit, "return_token_ids": True, **self.greedy_fields()}
+        choice = endpoint.complete(prompt=prompt, **fields)
+        return choice["token_ids"], choice["finish_reason"] == "stop"

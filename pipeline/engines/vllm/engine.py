@@ -1,0 +1,184 @@
+"""vLLM as an Engine."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.rope import context_length
+from pipeline.checkpoint.shape import Shape
+from pipeline.engines import container
+from pipeline.engines.launch import PINNED, Flag, LaunchSpec
+from pipeline.engines.protocol import Engine, ServerCommand, Startup
+from pipeline.engines.tuning import Bottlenecks, Deployment
+from pipeline.engines.vllm import find, flag_table, install, logs, memory, proposals, versions
+from pipeline.engines.vllm.dialect import VllmDialect
+from pipeline.engines.vllm.flags import arguments, token_count
+from pipeline.engines.vllm.required_flags import required_flags
+from pipeline.engines.vllm.toolchain import Toolchain, check_toolchain
+from pipeline.runtime.hardware import GIB, Device, Machine, gpu_ids, gpu_variables
+
+UNLESS_SET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
+CHANGES_SPEED = re.compile(r"(VLLM|OMP|MKL|KMP|NCCL|TORCH\w*|PYTORCH|TRITON)_\w+|LD_PRELOAD")
+PROCESS_BYTES = 3 * GIB  # CUDA's context and graphs; on a CPU, Python and torch
+CPU_KV_BYTES = 4 * GIB
+
+
+class Vllm(Engine):
+    name: ClassVar = "vllm"
+    title: ClassVar = "vLLM"
+    dialect: ClassVar = VllmDialect()
+    tested_versions: ClassVar = versions.TESTED
+    api_key_variable: ClassVar = "VLLM_API_KEY"
+    memory_flags: ClassVar = frozenset(
+        {"gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override"}
+    )
+    artifact_flags: ClassVar = frozenset({"linear-backend"})
+
+    toolchain: Toolchain = Toolchain()
+
+    @classmethod
+    def find(
+        cls,
+        command: Sequence[str] | None,
+        machine: Machine,
+        env: Mapping[str, str] | None = None,
+        flags: Mapping[str, Any] | None = None,
+    ) -> Self:
+        found = find.find_installation(command, machine, env or {})
+        engine = cls(command=found.command, version=found.version, origin=found.origin)
+        if container.is_container(engine.command):
+            return engine  # it brings its own compilers
+        variables = {**engine.environment(), **(env or {})}
+        toolchain = check_toolchain(engine.command, machine.device, variables, flags or {})
+        return engine.model_copy(update={"toolchain": toolchain})
+
+    @classmethod
+    def would_install(cls, command: Sequence[str] | None, machine: Machine) -> bool:
+        return find.would_install(command, machine)
+
+    @classmethod
+    def finding_ahead(cls, command: Sequence[str] | None) -> AbstractContextManager[None]:
+        return find.asking_ahead(command)
+
+    @classmethod
+    def target_release(cls, version: str | None, cpu: bool = False) -> str:
+        return versions.target_version(version, cpu)
+
+    @classmethod
+    def arguments(cls, flags: Mapping[str, Any]) -> list[str]:
+        return arguments(flags)
+
+    def refuse_invalid_flags(self, flags: Mapping[str, Any]) -> None:
+        flag_table.refuse_invalid_flags(flags, self.version)
+
+    def environment(self) -> dict[str, str]:
+        """Its compilers look on PATH for the ninja that was installed beside it."""
+        tools, path = Path(self.command[0]).parent, os.environ.get("PATH", os.defpath)
+        if self.origin == "installed":
+            return install.without_python_paths() | {"PATH": f"{tools}{os.pathsep}{path}"}
+        if tools.is_absolute() and (tools / "ninja").exists():
+            return dict(os.environ) | {"PATH": f"{path}{os.pathsep}{tools}"}
+        return dict(os.environ)
+
+    def inherited_settings(self) -> dict[str, str]:
+        names = sorted(filter(CHANGES_SPEED.fullmatch, os.environ))
+        return {name: os.environ[name] for name in names if name != self.api_key_variable}
+
+    def server_command(
+        self, launch: LaunchSpec, host: str, port: int, private: bool
+    ) -> ServerCommand:
+        inherited = UNLESS_SET | self.environment()
+        ours = {**launch.env, "VLLM_LOGGING_COLOR": "0"}
+        ours |= self.toolchain.fallback_env(inherited | ours)
+        ours |= gpu_variables(inherited | ours)
+        if private:
+            ours["VLLM_LOGGING_LEVEL"] = "INFO"
+        env = inherited | ours
+        if private:
+            env.pop(self.api_key_variable, None)
+        if container.takes_variables(self.command) and "CUDA_VISIBLE_DEVICES" in env:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids(env))  # a container numbers GPUs anew
+        handed_on = {*UNLESS_SET, *ours, self.api_key_variable, "CUDA_VISIBLE_DEVICES"} & set(env)
+
+        model, flags = str(launch.model.absolute()), launch.resolved_flags()
+        flags |= self.toolchain.fallback_flags(flags)
+        flags |= {"served-model-name": launch.served_name, "host": host, "port": port}
+        program = [word.replace("{model}", model) for word in self.command]
+        program = container.with_variables(program, handed_on)
+        return ServerCommand([*program, "serve", model, *arguments(flags)], env)
+
+    @classmethod
+    def read_startup(cls, log: str) -> Startup:
+        return logs.read_startup(log)
+
+    @classmethod
+    def failure_cause(cls, log: str) -> str:
+        return logs.failure_cause(log)
+
+    def context_length(self, config: Config, flags: Mapping[str, Any], asked: int | None) -> int:
+        pinned = token_count(flags.get("max-model-len"))
+        return pinned or asked or context_length(config, self.release)
+
+    @classmethod
+    def overhead_bytes(cls, shape: Shape, device: Device, flags: Mapping[str, Any]) -> int | None:
+        if "data-parallel-size" in flags:
+            return None
+        usual = memory.batch_defaults(device)[0]
+        budget = max(usual, token_count(flags.get("max-num-batched-tokens")) or 0)
+        return memory.working_bytes(shape, device) * budget // usual + PROCESS_BYTES
+
+    @classmethod
+    def sharing_flags(cls, weights: int, kv_pool: int, device: Device) -> dict[str, Any]:
+        """With the pool's size given, utilization only says how much must be free at the start."""
+        share = math.floor(1000 * weights / device.memory_bytes + 10) / 1000
+        return {"kv-cache-memory-bytes": kv_pool, "gpu-memory-utilization": share}
+
+    @classmethod
+    def default_flags(cls, device: Device) -> list[Flag]:
+        why = "Compiling takes many minutes on a CPU."
+        return [Flag(name="enforce-eager", value=True, reason=why)] if device.is_cpu else []
+
+    def launch_flags(self, deployment: Deployment, tuned: Sequence[Flag]) -> list[Flag]:
+        recipe, settings = deployment.recipe, deployment.recipe.engine.flags
+        pinned = [Flag(name=name, value=value, reason=PINNED) for name, value in settings.items()]
+        context = self.context_length(deployment.config, settings, recipe.context_length)
+        required = required_flags(deployment, context, {flag.name for flag in (*tuned, *pinned)})
+        flags = [*required, *self.default_flags(deployment.device), *tuned, *pinned]
+        chosen = {flag.name: flag for flag in flags}
+        values = {name: flag.value for name, flag in chosen.items()}
+        for name, value in self.toolchain.fallback_flags(values).items():
+            why = "FlashInfer's attention needs nvcc, which the measuring host lacked."
+            chosen[name] = Flag(name=name, value=value, reason=why)
+        return [flag for flag in chosen.values() if flag.value is not None]
+
+    def launch_env(
+        self, device: Device, env: Mapping[str, str], kv_pool: int | None
+    ) -> dict[str, str]:
+        """It names what was switched off for want of a compiler, so a release runs as measured."""
+        env = {**env, **self.toolchain.fallback_env({**self.environment(), **env})}
+        if not device.is_cpu:
+            return env
+        pool = min(kv_pool or CPU_KV_BYTES, device.memory_bytes // 4)
+        return {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(pool / GIB))} | env
+
+    def propose(self, deployment: Deployment, seen: Bottlenecks | None) -> Iterator[list[Flag]]:
+        if seen is None:
+            return proposals.by_plan(deployment, self.toolchain)
+        return proposals.by_measurement(deployment, seen, self.toolchain, self.release)
+
+    @classmethod
+    def is_lossy(cls, flag: Flag) -> bool:
+        return flag.name == "kv-cache-dtype" and flag.value != "auto"
+
+    @classmethod
+    def runs_as_planned(cls, flags: Mapping[str, Any]) -> bool:
+        return not {"linear-backend", "data-parallel-size"} & set(flags)
+
+    @classmethod
+    def keeps_planned_cache(cls, flags: Mapping[str, Any]) -> bool:
+        return super().keeps_planned_cache(flags) and "kv-cache-dtype" not in flags

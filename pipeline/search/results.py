@@ -1,0 +1,128 @@
+"""What a race records. The aliases are the names that report.json was released with."""
+
+import json
+from itertools import groupby
+from typing import Literal
+
+from pydantic import AliasChoices, ConfigDict, Field
+
+from pipeline.bench.measure import Measurement
+from pipeline.checkpoint.layout import UNQUANTIZED
+from pipeline.engines.launch import Flag
+from pipeline.engines.protocol import Startup
+from pipeline.evaluate.served_drift import ServedDrift
+from pipeline.findings import Finding
+from pipeline.record import Record
+
+Phase = Literal["search", "confirmation", "final check"]
+
+
+class _Aliased(Record):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+
+class Trial(_Aliased):
+    """A candidate with the flags that are tried on it."""
+
+    candidate: str = Field(
+        validation_alias=AliasChoices("candidate", "entry"), serialization_alias="entry"
+    )
+    tuned: list[Flag] = []
+
+    @property
+    def entry(self) -> str:
+        return self.candidate
+
+    @property
+    def label(self) -> str:
+        def shown(flag: Flag) -> str:
+            value = flag.value.get("method") if isinstance(flag.value, dict) else flag.value
+            return f"{flag.name}={value if isinstance(value, str) else json.dumps(value)}"
+
+        return " ".join([self.candidate, *map(shown, self.tuned)])
+
+    @property
+    def changes(self) -> list[list[Flag]]:
+        """The tuned flags, with those that only work together in one list."""
+        return [list(flags) for _, flags in groupby(self.tuned, lambda flag: flag.reason)]
+
+    def with_flags(self, flags: list[Flag]) -> "Trial":
+        """In the order of their reasons, so that one set of flags is always one trial."""
+        tuned = sorted([*self.tuned, *flags], key=lambda flag: flag.reason)
+        return self.model_copy(update={"tuned": tuned})
+
+    def without(self, flags: list[Flag]) -> "Trial":
+        return self.model_copy(update={"tuned": [one for one in self.tuned if one not in flags]})
+
+
+BASELINE = Trial(candidate=UNQUANTIZED)
+
+
+class TrialResult(Record):
+    trial: Trial
+    startup: Startup | None = None
+    served: ServedDrift | None = None
+    objections: list[str] = []  # from the quality gates inside the engine
+    measured: Measurement | None = None
+    failure: str | None = None  # the server didn't start, or stopped answering
+    measured_at: str = ""
+
+    @property
+    def qualifies(self) -> bool:
+        return bool(self.measured and self.measured.meets_slo and not self.objections)
+
+    @property
+    def merit(self) -> float:
+        return self.measured.merit if self.measured else 0
+
+    @property
+    def problem(self) -> str | None:
+        if self.failure or self.objections:
+            return self.failure or "; ".join(self.objections)
+        return None if self.qualifies else "misses the SLO"
+
+
+class SearchRound(_Aliased):
+    """One start of several trials' servers, measured in turns."""
+
+    name: str
+    phase: Phase = "search"
+    results: list[TrialResult] = Field(
+        validation_alias=AliasChoices("results", "outcomes"), serialization_alias="outcomes"
+    )
+    seconds: float
+    shared: bool = False  # the servers had KV caches of a fixed size, so as to share the GPU
+    cached: bool = False
+    findings: list[Finding] = []
+
+    @property
+    def outcomes(self) -> list[TrialResult]:
+        return self.results
+
+    def result_of(self, trial: Trial) -> TrialResult | None:
+        return next((one for one in self.results if one.trial == trial), None)
+
+
+class Race(_Aliased):
+    rounds: list[SearchRound] = Field(
+        validation_alias=AliasChoices("rounds", "heats"), serialization_alias="heats"
+    )
+    finalists: list[TrialResult] = []  # each over all of its confirmation starts
+    winner: TrialResult | None = None  # one of those
+    flags: list[Flag] = []  # these and env as they are published, with secrets withheld
+    env: dict[str, str] = {}
+    baseline: Measurement | None = None  # from the same starts as the winner
+    why: str = ""  # empty until the race has ended
+    findings: list[Finding] = []
+
+    @property
+    def results(self) -> list[TrialResult]:
+        return [result for one in self.rounds for result in one.results]
+
+    @property
+    def heats(self) -> list[SearchRound]:
+        return self.rounds
+
+    @property
+    def outcomes(self) -> list[TrialResult]:
+        return self.results

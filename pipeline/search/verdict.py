@@ -1,0 +1,105 @@
+"""Why the winner won, or why nothing did, in words."""
+
+from collections.abc import Iterator, Sequence
+
+from pipeline.bench.measure import Measurement
+from pipeline.search.confirmation import Standings
+from pipeline.search.context import SearchContext
+from pipeline.search.results import Trial, TrialResult
+from pipeline.search.rules import is_host_bound
+
+
+def _measured(standings: Standings, trial: Trial) -> Measurement:
+    finalist = standings.finalist(trial)
+    assert finalist and finalist.measured
+    return finalist.measured
+
+
+def _count(starts: int) -> str:
+    return "1 start" if starts == 1 else f"{starts} starts"
+
+
+def _comparisons(standings: Standings, winner: Trial) -> Iterator[str]:
+    def fastest(trials: Sequence[Trial]) -> Trial:
+        return max(trials, key=lambda one: _measured(standings, one).merit)
+
+    preferred = standings.preferred_to(winner)
+    if preferred:
+        rival = fastest(preferred)
+        gain = standings.gain(winner, rival)
+        yield (
+            f"In {_count(len(gain.log_ratios))} side by side it was {gain.ratio - 1:.0%} faster "
+            f"than {rival.label} ({_measured(standings, rival)}), which is more than the noise."
+        )
+    if others := standings.by_preference[len(preferred) + 1 :]:
+        rival = fastest(others)
+        named, gain = (
+            f"{rival.label} ({_measured(standings, rival)})",
+            standings.gain(rival, winner),
+        )
+        if gain.ratio <= 1:
+            yield f"{named} was no faster."
+            return
+        # It may have beaten the winner, and not a finalist that lies between the two.
+        unproven = [one for one in standings.preferred_to(rival) if not standings.beats(rival, one)]
+        other = winner if winner in unproven else fastest(unproven)
+        gain = standings.gain(rival, other)
+        needed = gain.needed(standings.confidence(rival, other))
+        yield (
+            f"{named} differs from {other.label} by {gain.ratio - 1:+.1%}, which is within the "
+            f"noise: over {_count(len(gain.log_ratios))} it would take {needed - 1:+.1%}. A tie "
+            "goes to less drift, and then to fewer flags."
+        )
+
+
+def why_it_won(standings: Standings, winner: Trial) -> str:
+    """From the confirmed figures alone."""
+    measured = _measured(standings, winner)
+    sentences = [f"{winner.label} ran at {measured} over {_count(len(measured.starts))}."]
+    sentences += list(_comparisons(standings, winner)) or ["No other finalist passed every gate."]
+    sentences += [
+        f"{one.trial.label} dropped out in confirmation: {one.problem}."
+        for one in standings.finalists
+        if one.problem and one.merit > measured.merit
+    ]
+    if is_host_bound(measured):
+        sentences.append("The server is bound by the host's CPU, so smaller weights gain little.")
+    return " ".join(sentences)
+
+
+def why_none_won(context: SearchContext, results: Sequence[TrialResult]) -> str:
+    eligible = [one for one in results if context.candidates[one.trial.candidate].may_win]
+    if not (timed := [one for one in eligible if one.measured and not one.objections]):
+        causes = "".join(f"\n{one.trial.label}: {one.problem}" for one in eligible)
+        return f"No candidate passed its checks in {context.engine.title}.{causes}"
+
+    def overshoot(result: TrialResult) -> float:
+        assert result.measured
+        figures = result.measured.figures
+        limits = ((figures.ttft, slo.ttft_ms), (figures.tpot, slo.tpot_ms))
+        return max((seen.p95.value / limit for seen, limit in limits if seen and limit), default=0)
+
+    slo, device = context.recipe.workload.slo, context.machine.device
+    closest = min(timed, key=overshoot)
+    assert closest.measured
+    figures, planned = closest.measured.figures, context.candidates[closest.trial.candidate].planned
+    load = f"{figures.rate:.2g} requests/s" if figures.rate else f"{figures.streams} at a time"
+    seen = [
+        f"{name} {one.p95.value:,.1f} ms"
+        for name, one in (("TTFT", figures.ttft), ("TPOT", figures.tpot))
+        if one
+    ]
+    sentences = [
+        f"Nothing meets the SLO. {closest.trial.label} came closest, with p95 "
+        f"{' and '.join(seen)} at {load}."
+    ]
+    floor, ceiling = planned.prefill_floor_ms, planned.decode_ceiling_tokens_per_s
+    if slo.ttft_ms and floor and floor > slo.ttft_ms:
+        sentences.append(
+            f"At its peak arithmetic the {device.name} needs {floor:,.0f} ms for such a prompt."
+        )
+    if slo.tpot_ms and ceiling and 1000 / ceiling > slo.tpot_ms:
+        sentences.append(
+            f"At its full bandwidth the {device.name} needs {1000 / ceiling:.1f} ms a token."
+        )
+    return " ".join(sentences)
