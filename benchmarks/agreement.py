@@ -16,13 +16,14 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from pipeline.engines.vllm.metrics import read_counters
+
 from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import over_rounds, summarize
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.client import Endpoint
-from pipeline.engines.vllm.metrics import read_counters
 from pipeline.recipe import Slo, Workload
 from pipeline.runtime.device_lock import sole_use
 from pipeline.search.single_server import UNKNOWN_CONTEXT

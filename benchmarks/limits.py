@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pynvml
+from pipeline.engines.vllm.metrics import read_counters, watching
 
 from benchmarks.servers import started
 from pipeline.bench.load import closed_loop
@@ -20,7 +21,6 @@ from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import summarize
 from pipeline.engines.server import Server
-from pipeline.engines.vllm.metrics import read_counters, watching
 from pipeline.recipe import Slo, Workload
 from pipeline.runtime.hardware import this_machine
 from pipeline.search.single_server import UNKNOWN_CONTEXT

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.engines.vllm.metrics import watching
+
 from pipeline.errors import TuneshipError
 from pipeline.manifest.serve import serve
 from pipeline.registry import release_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from pipeline.manifest import load_manifest, write_release
+from pipeline.manifest import Profile, load_manifest, write_release
 from pipeline.runtime.files import digest_files, files_in
 
 FORMAT_1 = Path(__file__).parent / "manifest" / "format-1.json"
@@ -21,7 +21,7 @@ def release_in(folder, seed=0, **profile):
     files = {"files": digest_files(weights, files_in(weights))}
     changes = {
         "weights": {"bf16": manifest.weights["bf16"].model_copy(update=files)},
-        "profiles": [manifest.profiles[0].model_copy(update=profile)],
+        "profiles": [Profile(**dict(manifest.profiles[0]) | profile)],
     }
     return write_release(manifest.model_copy(update=changes), {"bf16": weights}, folder)
 

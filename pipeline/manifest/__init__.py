@@ -2,14 +2,25 @@
 
 from pipeline.engines.launch import Flag
 from pipeline.manifest.files import MANIFEST, Release, load_manifest, open_release, write_release
-from pipeline.manifest.schema import Lineage, Manifest, Profile, Weights
+from pipeline.manifest.schema import (
+    DraftSummary,
+    Lineage,
+    Manifest,
+    Profile,
+    QualityLimits,
+    Recovery,
+    Weights,
+)
 
 __all__ = [
     "MANIFEST",
+    "DraftSummary",
     "Flag",
     "Lineage",
     "Manifest",
     "Profile",
+    "QualityLimits",
+    "Recovery",
     "Release",
     "Weights",
     "load_manifest",

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pipeline.errors import BadInput, Rejected
 from pipeline.findings import some
-from pipeline.manifest.schema import FORMAT_VERSION, Manifest
-from pipeline.recipe import validated
+from pipeline.manifest.formats import from_document, to_document
+from pipeline.manifest.schema import Manifest
 from pipeline.runtime.files import (
     digest_files,
     digest_of,
@@ -26,16 +26,7 @@ def load_manifest(path: str | Path) -> Manifest:
     path = Path(path)
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path} is larger than 16 MiB, so it is no manifest.")
-    document = read_json(path)
-    version = document.get("format_version")
-    if not isinstance(version, int) or "profiles" not in document:
-        raise BadInput(f"{path} is not a tuneship manifest.")
-    if version > FORMAT_VERSION:
-        raise BadInput(
-            f"{path} has format {version}, and this tuneship reads up to {FORMAT_VERSION}. "
-            "Upgrade it."
-        )
-    return validated(Manifest, document, str(path))
+    return from_document(read_json(path), str(path))
 
 
 def manifest_digest(path: Path) -> str:
@@ -67,9 +58,18 @@ class Release:
         return sorted(paths - set(self.manifest.files))
 
     def verify(self, only: str | None = None, called: str | None = None) -> None:
-        """An added file counts too: it can change what vLLM loads."""
+        """Checks the files against their digests. An added file counts too, as it may be loaded.
+
+        `only` names one set of weights. Drafts and adapters served with it are checked as well.
+        """
+        wanted = {only} | {
+            key
+            for profile in self.manifest.profiles
+            if profile.weights == only
+            for key in profile.artifacts.values()
+        }
         for name, weights in self.manifest.weights.items():
-            if only in (None, name):
+            if only is None or name in wanted:
                 found = digest_files(self.folder / name, files_in(self.folder / name))
                 states = dict.fromkeys(weights.files, "missing") | {
                     file: "changed" if file in weights.files else "not listed" for file in found
@@ -92,9 +92,11 @@ def open_release(path: str | Path) -> Release:
 
 
 def write_release(manifest: Manifest, sources: Mapping[str, Path], folder: Path) -> Release:
+    """Writes a new release in the latest format. `sources` has the folder of each weights key."""
+    document = to_document(manifest)
     for name, weights in manifest.weights.items():
         (folder / name).mkdir(parents=True)
         for file in weights.files:
             link_or_copy(sources[name] / file, folder / name / file)
-    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
-    return Release(folder / MANIFEST, manifest)
+    write_json(folder / MANIFEST, document)
+    return Release(folder / MANIFEST, from_document(document, str(folder / MANIFEST)))

@@ -1,26 +1,31 @@
-"""Format 1. It holds no local path, no secret and none of the user's text."""
+"""The manifest in memory. It holds no local path, no secret and none of the user's text.
 
-from typing import Annotated, Any, Literal, Self
+What is stored is defined by format_1.py and format_2.py. A field added to a class here, or to
+one that it contains, needs a place in the latest format.
+"""
 
-from pydantic import ConfigDict, Field, StringConstraints, model_validator
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, TypeAdapter, model_validator
 
 from pipeline.bench.measure import Measurement
 from pipeline.bench.requests import Lengths
 from pipeline.checkpoint.source import Origin
-from pipeline.engines.launch import Flag
+from pipeline.engines.launch import DRAFT, MODEL, Flag
 from pipeline.engines.protocol import Startup
 from pipeline.errors import BadInput
+from pipeline.evaluate.accuracy_results import Accuracy, ChatCheck
 from pipeline.evaluate.drift_results import Verdict
 from pipeline.evaluate.served_drift import ServedDrift
 from pipeline.findings import Finding
+from pipeline.manifest import format_1, format_2
+from pipeline.manifest.format_1 import FileName, Variable
 from pipeline.recipe import Name, Workload
 from pipeline.record import Record
 from pipeline.runtime.files import FileDigest, folder_digest
 from pipeline.runtime.hardware import Machine
 
-FORMAT_VERSION = 1
-FileName = Annotated[str, StringConstraints(pattern=r"^[\w][\w .+-]*$", max_length=200)]
-Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+FORMAT_VERSION = 2
 
 
 class Part(Record):
@@ -42,7 +47,40 @@ class Lineage(Part):
     """What was corrected in the merged model's files."""
 
 
+class Recovery(Part):
+    """The distillation that brought quantized weights closer to the fine-tune."""
+
+    seconds: float
+    steps: int
+    kl_before: float
+    kl_after: float
+
+
+class DraftSummary(Part):
+    """How a draft model for speculative decoding was made, and how well it predicts."""
+
+    method: str
+    source: Literal["trained", "given", "continued"]
+    acceptance_length: float | None = None
+    """Tokens for each step of the served model, on held-out rows."""
+    acceptance_by_position: list[float] = []
+    training_tokens: int = 0
+    seconds: float = 0.0
+
+
+class QualityLimits(Part):
+    """The limits that a profile was judged by. Format 1 did not record them."""
+
+    max_kl: float | None = None
+    min_top1: float | None = None
+    max_answer_kl: float | None = None
+    max_drop: float | None = None
+
+
 class Weights(Part):
+    """One folder of a release: a model, a draft model or an unmerged adapter."""
+
+    role: Literal["model", "draft", "adapter"] = "model"
     scheme: str
     format: str
     group_size: int | None = None
@@ -51,6 +89,8 @@ class Weights(Part):
     files: Annotated[dict[FileName, FileDigest], Field(min_length=1)]
     drift: Verdict | None
     """Against the merged model. null for the merged model itself."""
+    recovery: Recovery | None = None
+    draft: DraftSummary | None = None
 
     @property
     def digest(self) -> str:
@@ -63,18 +103,36 @@ class Profile(Part):
     name: Name
     weights: Name
     """A key of the manifest's weights, and the folder beside it that holds them."""
+    draft: Name | None = None
+    """The key of the draft model's weights."""
+    adapters: dict[Name, Name] = {}
+    """The key of each unmerged adapter's weights, by the name that it is served under."""
     machine: Machine
-    vllm: str
-    vllm_tested: bool
+    host_cpu: str | None = None
+    price_per_hour: float | None = None
+    """Of one GPU."""
+    engine: str = "vllm"
+    engine_version: str
+    engine_tested: bool
     """Whether tuneship's own tests have run with that version."""
+    engine_command: list[str] | None = None
+    """What starts the user's own server. null for an engine that tuneship knows."""
     flags: list[Flag]
+    """A value may refer to an artifact's folder, as in `{artifact:draft}`."""
     env: dict[Variable, str]
     """A value of `${NAME}` is withheld, and comes from the environment of whoever serves it."""
     startup: Startup
     """From the server's log."""
     workload: Workload
     lengths: Lengths
+    request_kind: Literal["lengths", "chat"] = "lengths"
+    """What was measured: completions of fixed lengths, or the user's chat requests."""
+    sampling: dict[str, int | float] = {}
+    quality: QualityLimits = QualityLimits()
     served_drift: ServedDrift
+    chat_checks: list[ChatCheck] = []
+    accuracy: Accuracy | None = None
+    adapter_accuracy: dict[Name, Accuracy] = {}
     measured: Measurement
     """The winner alone, with exactly these flags."""
     baseline: Measurement | None
@@ -82,14 +140,46 @@ class Profile(Part):
     measured_at: str
     why: str
 
+    if TYPE_CHECKING:  # lets callers pass the released names below
+
+        def __init__(self, **fields: Any) -> None: ...
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_released_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        renamed = {"vllm": "engine_version", "vllm_tested": "engine_tested"}
+        return {renamed.get(key, key): value for key, value in given.items()}
+
+    @property
+    def vllm(self) -> str:
+        """The released name of `engine_version`."""
+        return self.engine_version
+
+    @property
+    def vllm_tested(self) -> bool:
+        """The released name of `engine_tested`."""
+        return self.engine_tested
+
+    @property
+    def artifacts(self) -> dict[str, str]:
+        """The key of every set of weights that this profile serves, by its role in the launch."""
+        artifacts = {MODEL: self.weights}
+        if self.draft:
+            artifacts[DRAFT] = self.draft
+        return artifacts | {f"adapter.{name}": key for name, key in self.adapters.items()}
+
     @property
     def flag_values(self) -> dict[str, Any]:
         return {flag.name: flag.value for flag in self.flags}
 
 
 class Manifest(Part):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """The format that it was read from. It is always written in the latest."""
     name: Name
+    created_at: str | None = None
     lineage: Lineage
     weights: dict[Name, Weights]
     profiles: Annotated[list[Profile], Field(min_length=1)]
@@ -97,12 +187,23 @@ class Manifest(Part):
     @model_validator(mode="after")
     def _weights_exist(self) -> Self:
         for profile in self.profiles:
-            if profile.weights not in self.weights:
-                raise ValueError(
-                    f"profile {profile.name} names the weights {profile.weights}, which are not "
-                    "listed"
-                )
+            for role, key in profile.artifacts.items():
+                if key not in self.weights:
+                    raise ValueError(
+                        f"profile {profile.name} names the weights {key}, which are not listed"
+                    )
+                if (found := self.weights[key].role) != role.partition(".")[0]:
+                    raise ValueError(
+                        f"profile {profile.name} uses the weights {key} as its {role}, and their "
+                        f"role is {found}"
+                    )
         return self
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The JSON Schema of the stored formats, since this class is never stored as it is."""
+        stored: TypeAdapter[Any] = TypeAdapter(format_2.Manifest | format_1.Manifest)
+        return {"title": "Manifest", **stored.json_schema(*args, **kwargs)}
 
     @property
     def files(self) -> dict[str, FileDigest]:

@@ -31,15 +31,15 @@ def rendered(release, kind):
     return render(release.manifest, release.manifest.profiles[0], kind, release.folder)
 
 
-def test_format_1_opens_whole_and_fits_the_schema(tuneship):
-    document = json.loads(FORMAT_1.read_text())
-    assert load_manifest(FORMAT_1).model_dump(mode="json", exclude_unset=True) == document
-    jsonschema.validate(document, tuneship("schema", "manifest").json)
+def test_both_formats_fit_the_exported_schema(tuneship, tmp_path):
+    schema = tuneship("schema", "manifest").json
+    for path in (FORMAT_1, release_in(tmp_path / "release").path):
+        jsonschema.validate(json.loads(path.read_text()), schema)
 
 
 def test_a_later_format_is_refused_by_name(tmp_path):
-    tiny.edit(path := release_in(tmp_path / "release").path, format_version=2)
-    with pytest.raises(BadInput, match="has format 2"):
+    tiny.edit(path := release_in(tmp_path / "release").path, format_version=3)
+    with pytest.raises(BadInput, match="has format 3"):
         load_manifest(path)
 
 
