@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from packaging.version import Version
-
 from pipeline.checkpoint.config import Config
 
 KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "rope_local_base_freq")
@@ -19,7 +17,6 @@ NEEDS = {
     "longrope": ("short_factor", "long_factor"),
 }
 LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
-YARN_LENGTH_IS_FINAL = Version("0.35")
 
 
 def kind_of(block: dict[str, Any]) -> str:
@@ -131,14 +128,15 @@ def ropes(config: Config) -> dict[str, Rope]:
     return {name: rope(part) for name, part in blocks.items()}
 
 
-def context_length(config: Config, vllm: str) -> int:
-    """The longest sequence that this vLLM version serves without being forced."""
+def length_scaling(config: Config) -> Rope | None:
+    """The valid rotary settings that bear on the context length. Gemma 3's is already scaled."""
+    rope = ropes(config).get("full_attention")
+    return None if not rope or rope.problem() or config.family.startswith("gemma3") else rope
+
+
+def context_length(config: Config) -> int:
+    """The longest sequence that the config allows. An engine's Planner may read it otherwise."""
     lengths = [config.get(key) for key in LENGTH_KEYS if config.get(key)]
     length = int(config.get("model_max_length") or min(lengths, default=2048))
-    rope = ropes(config).get("full_attention")
-    if not rope or rope.problem() or config.family.startswith("gemma3"):
-        return length
-    if rope.kind == "yarn":
-        final = Version(vllm) >= YARN_LENGTH_IS_FINAL
-        return length if final else int(rope.original_length * rope.factor)
-    return int(length * rope.factor) if rope.kind in ("linear", "dynamic") else length
+    rope = length_scaling(config)
+    return int(length * rope.factor) if rope and rope.kind in ("linear", "dynamic") else length

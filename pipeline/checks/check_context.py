@@ -12,6 +12,7 @@ from pipeline.checkpoint.tensors import DamagedShard, Slot, read_header
 from pipeline.checkpoint.tokenizer import Tokenizer, load_tokenizer, stop_ids
 from pipeline.checks.scan import Scan, scan
 from pipeline.data.chat_template import TemplateFailure, render_chat
+from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput
 from pipeline.runtime.files import read_text
 
@@ -24,9 +25,18 @@ QUESTION, ANSWER = "What is two and two", "Four in all"
 class CheckContext:
     files: Checkpoint
     base: "CheckContext | None"
-    vllm: str
+    engine: type[Engine]
+    release: str  # the engine's
     trust_remote_code: bool = False
     full_scan: bool = False
+
+    @property
+    def served_by(self) -> str:
+        return f"{self.engine.title} {self.release}"
+
+    @cached_property
+    def context_length(self) -> int:
+        return self.engine.planner.context_length(self.config, self.release)
 
     @cached_property
     def config(self) -> Config:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.checkpoint.rope import YARN_LENGTH_IS_FINAL, Rope, context_length, ropes
+from pipeline.checkpoint.rope import Rope, context_length, ropes
 from pipeline.checks.rule import Repair, configuring
 from pipeline.errors import BadInput
 
@@ -28,7 +28,7 @@ def extending(config: Config, rope: Rope, length: int) -> Repair:
 
 def longer_context(config: Config, length: int) -> Repair | None:
     """None where the model reaches `length` already."""
-    own = context_length(config, str(YARN_LENGTH_IS_FINAL))
+    own = context_length(config)
     if length <= own:
         return None
     by_layer = ropes(config)

@@ -1,6 +1,5 @@
 """Will vLLM read this quantized checkpoint as it was meant?"""
 
-from packaging.version import Version
 
 from pipeline.checkpoint.families import GATED
 from pipeline.checkpoint.layout import FUSED, ROUTER, quantized_layers, read_layout
@@ -8,9 +7,8 @@ from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, rule
 from pipeline.checks.scan import read_rows
 from pipeline.checks.shapes import matrix_shape
-from pipeline.engines.vllm.versions import ACT_ORDER_REMOVED
 from pipeline.errors import BadInput
-from pipeline.findings import some
+from pipeline.findings import Severity, some
 
 OWN_PART = {"awq": "qweight", "gptq": "qweight", "fp8": "weight"}
 
@@ -76,19 +74,9 @@ def quantization_mismatch(model: CheckContext) -> Problems:
     "Quantize again with `tuneship quantize`.",
 )
 def quantization_unsupported(model: CheckContext) -> Problems:
-    if not (layout := model.layout):
-        return
-    version = str(model.config.get("quantization_config").get("version") or "gemm").lower()
-    if layout.container == "gptq" and (not layout.symmetric or layout.bits not in (4, 8)):
-        values = {"bits": layout.bits, "sym": layout.symmetric}
-        yield Problem(
-            f"It is GPTQ with {layout.bits} bits and sym {str(layout.symmetric).lower()}.", values
-        )
-    if layout.container == "awq" and (version != "gemm" or layout.bits != 4):
-        yield Problem(
-            f"It is {layout.bits}-bit AWQ in the {version} layout.",
-            {"version": version, "bits": layout.bits},
-        )
+    if model.layout:
+        for message, values in model.engine.planner.unsupported_formats(model.config, model.layout):
+            yield Problem(message, values)
 
 
 @rule(
@@ -99,13 +87,11 @@ def quantization_unsupported(model: CheckContext) -> Problems:
     "Quantize again with static ordering, as `tuneship quantize` does.",
 )
 def act_order(model: CheckContext) -> Problems:
-    if model.layout and model.layout.act_order:
-        refused = Version(model.vllm) >= ACT_ORDER_REMOVED
-        message = (
-            "Its groups are in activation order, which vLLM "
-            f"{model.vllm if refused else ACT_ORDER_REMOVED} refuses."
-        )
-        yield Problem(message, {"desc_act": True}, None, None if refused else "warning")
+    first = model.engine.planner.refuses_act_order_from(model.release)
+    if first and model.layout and model.layout.act_order:
+        message = f"Its groups are in activation order, which {model.engine.title} {first} refuses."
+        severity: Severity = "error" if first == model.release else "warning"
+        yield Problem(message, {"desc_act": True}, severity=severity)
 
 
 @rule(

@@ -4,16 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from packaging.version import Version
-
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.rope import (
     ALIASES,
     KEYS,
     NEEDS,
-    YARN_LENGTH_IS_FINAL,
     Rope,
-    context_length,
     is_per_layer,
     kind_of,
     ropes,
@@ -170,11 +166,11 @@ def rope_spelling(model: CheckContext) -> Problems:
 )
 def rope_attention_factor(model: CheckContext) -> Problems:
     rope = ropes(model.config).get("full_attention")
-    old = Version(model.vllm) < YARN_LENGTH_IS_FINAL and not model.config.get("kv_lora_rank")
-    if old and rope and rope.kind == "yarn" and not rope.problem():
-        wanted, used = rope.attention_factor(), 1 + 0.1 * math.log(max(rope.factor, 1))
+    if rope and rope.kind == "yarn" and not rope.problem():
+        wanted = rope.attention_factor()
+        used = model.engine.planner.attention_factor(model.config, rope, model.release)
         if not math.isclose(wanted, used, rel_tol=1e-3):
-            message = f"The config asks for {wanted:.3f}, and vLLM {model.vllm} uses {used:.3f}."
+            message = f"The config asks for {wanted:.3f}, and {model.served_by} uses {used:.3f}."
             yield Problem(message, {"config": wanted, "vllm": used})
 
 
@@ -191,21 +187,17 @@ def context(model: CheckContext) -> Problems:
         ropes(model.config).get("full_attention"),
         model.config.get("max_position_embeddings"),
     )
-    served = context_length(model.config, model.vllm)
+    served = model.context_length
     if rope and rope.kind == "yarn" and not rope.problem() and stated:
         if abs((scaled := round(rope.original_length * rope.factor)) - stated) > 1:
             message = (
                 f"YaRN gives {rope.original_length} x {rope.factor:g} = {scaled} positions, "
-                f"max_position_embeddings is {stated}, and vLLM {model.vllm} serves {served}."
+                f"max_position_embeddings is {stated}, and {model.served_by} serves {served}."
             )
             repair = extending(model.config, rope, scaled) if scaled > stated else None
             yield Problem(message, {"scaled": scaled, "stated": stated, "served": served}, repair)
-    elif (
-        model.base
-        and stated
-        and served < (original := context_length(model.base.config, model.vllm))
-    ):
-        message = f"vLLM {model.vllm} serves {served} tokens, and {original} with the base."
+    elif model.base and stated and served < (original := model.base.context_length):
+        message = f"{model.served_by} serves {served} tokens, and {original} with the base."
         yield Problem(message, {"served": served, "base": original})
 
 

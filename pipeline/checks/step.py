@@ -11,7 +11,8 @@ from pipeline.checkpoint.source import fetch_model
 from pipeline.checks import attention, quantized, rope, shapes, stopping, tokenizer, weights
 from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Repair
-from pipeline.engines.vllm.versions import target_version
+from pipeline.engines.lookup import DEFAULT_ENGINE
+from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput
 from pipeline.findings import Finding, errors_in, refuse_unknown_rules
 from pipeline.record import Record
@@ -27,10 +28,11 @@ SHOWN_BYTES = 2**17
 @dataclass(frozen=True)
 class Options:
     base: Path | None = None
-    vllm: str | None = None
+    vllm: str | None = None  # the engine's version
     ignore: Collection[str] = ()
     full: bool = False
     trust_remote_code: bool = False
+    engine: type[Engine] = DEFAULT_ENGINE
 
 
 class Checked(Record):
@@ -43,7 +45,7 @@ class Checked(Record):
         return not errors_in(self.findings)
 
 
-def _subject(folder: Path, options: Options, base: CheckContext | None = None) -> CheckContext:
+def _context(folder: Path, options: Options, base: CheckContext | None = None) -> CheckContext:
     files = Checkpoint(folder)
     if (
         not any(map(files.has, (CONFIG, GENERATION, TOKENIZER)))
@@ -51,12 +53,13 @@ def _subject(folder: Path, options: Options, base: CheckContext | None = None) -
         or files.has("adapter_config.json")
     ):
         _ = files.config  # which says what is missing
+    release = options.engine.target_release(options.vllm)
     return CheckContext(
-        files, base, target_version(options.vllm), options.trust_remote_code, options.full
+        files, base, options.engine, release, options.trust_remote_code, options.full
     )
 
 
-def _look(
+def _problems(
     model: CheckContext, options: Options, repairs_only: bool = False
 ) -> Iterator[tuple[Finding, Repair | None]]:
     for check in CHECKS:
@@ -72,8 +75,8 @@ def _ranked(found: Iterator[tuple[Finding, Repair | None]]) -> list[Finding]:
 
 
 def check_folder(folder: Path, options: Options) -> Checked:
-    base = _subject(options.base, options) if options.base else None
-    return Checked(findings=_ranked(_look(_subject(folder, options, base), options)))
+    base = _context(options.base, options) if options.base else None
+    return Checked(findings=_ranked(_problems(_context(folder, options, base), options)))
 
 
 def _lines(path: Path) -> list[str]:
@@ -95,12 +98,12 @@ def _snapshot(folder: Path) -> dict[str, list[str]]:
 
 def fix_folder(folder: Path, options: Options) -> Checked:
     """Repair a folder that is ours to change. The rules look again after each repair."""
-    base = _subject(options.base, options) if options.base else None
+    base = _context(options.base, options) if options.base else None
     before, fixed = _snapshot(folder), list[Finding]()
-    model = _subject(folder, options, base)
+    model = _context(folder, options, base)
     while True:
         repairable = (
-            pair for pair in _look(model, options, True) if pair[1] and pair[0] not in fixed
+            pair for pair in _problems(model, options, True) if pair[1] and pair[0] not in fixed
         )
         finding, repair = next(repairable, (None, None))
         if not finding or not repair:
@@ -108,7 +111,7 @@ def fix_folder(folder: Path, options: Options) -> Checked:
         repair(folder)
         fixed.append(finding)
         scanned = vars(model).get("scan")
-        model = _subject(folder, options, base)
+        model = _context(folder, options, base)
         if scanned:  # no repair changes a value
             vars(model)["scan"] = scanned
     after = _snapshot(folder)
@@ -119,7 +122,7 @@ def fix_folder(folder: Path, options: Options) -> Checked:
             before.get(name, []), after.get(name, []), f"a/{name}", f"b/{name}"
         )
     )
-    return Checked(findings=_ranked(_look(model, options)), fixed=fixed, diff=diff)
+    return Checked(findings=_ranked(_problems(model, options)), fixed=fixed, diff=diff)
 
 
 def check(
@@ -143,7 +146,7 @@ def check(
         raise BadInput(
             f"{fix_into} is inside {model}, which is never changed. Name another folder."
         )
-    _subject(folder, options)
+    _context(folder, options)
     with new_folder(Path(fix_into)) as draft:
         for path in matching(folder, ["*"]):
             shutil.copyfile(path, draft / path.name)

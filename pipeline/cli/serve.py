@@ -32,6 +32,7 @@ def serve(
         )
     )
     url, name = f"{server.endpoint.url}/v1", release.manifest.name
+    title = server.engine.title
 
     def stay() -> None:
         with stack:
@@ -40,7 +41,7 @@ def serve(
 
     return Reply(
         {"url": url, "model": name, "log": str(log)},
-        lambda: say(f"Serving {name} at {url}. vLLM logs to {log}. Ctrl-C stops it."),
+        lambda: say(f"Serving {name} at {url}. {title} logs to {log}. Ctrl-C stops it."),
         then=stay,
     )
 

@@ -107,7 +107,7 @@ def check(
         fixable = sum(found.fixable for found in result.findings)
         tables.say(
             f"{out or model}: errors {counts[0]}, warnings {counts[1]}."
-            + f" --fix mends {fixable}." * bool(fixable and not fix)
+            + (f" --fix mends {fixable}." if fixable and not fix else "")
         )
 
     return Reply(result, show, int(not result.passed))
@@ -208,7 +208,7 @@ def quantize(
         kv_scales=kv_scales,
     )
     os.environ.update(TORCH_ENV | os.environ)
-    made = quantize(
+    artifact = quantize(
         model,
         scheme.lower(),
         out,
@@ -221,14 +221,14 @@ def quantize(
     )
 
     def show() -> None:
-        tables.findings(made.findings)
-        grouped = f", group size {made.group_size}" * ((made.group_size or 0) > 0)
+        tables.findings(artifact.findings)
+        grouped = f", group size {artifact.group_size}" if (artifact.group_size or 0) > 0 else ""
         tables.say(
-            f"Wrote {out}: {made.scheme} as {made.format}{grouped}, from "
-            f"{made.calibration_tokens:,} calibration tokens."
+            f"Wrote {out}: {artifact.scheme} as {artifact.format}{grouped}, from "
+            f"{artifact.calibration_tokens:,} calibration tokens."
         )
 
-    return Reply(made, show)
+    return Reply(artifact, show)
 
 
 def drift(

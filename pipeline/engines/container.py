@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
+
+from pipeline.errors import BadInput
 
 LIKE_DOCKER = {"docker", "podman", "nerdctl"}
 OTHER_RUNTIMES = {"apptainer", "singularity", "enroot"}
@@ -15,9 +17,9 @@ def is_container(command: Sequence[str]) -> bool:
 def _options_start(command: Sequence[str]) -> int | None:
     """Where the options of `docker run` or `docker exec` begin."""
     seen = False
-    for place, word in enumerate(command):
+    for at, word in enumerate(command):
         if seen and word in ("run", "exec"):
-            return place + 1
+            return at + 1
         seen = seen or PurePath(word).name in LIKE_DOCKER
     return None
 
@@ -31,6 +33,25 @@ def with_variables(command: Sequence[str], names: Iterable[str]) -> list[str]:
     if (start := _options_start(command)) is None:
         return list(command)
     options = [word for name in sorted(names) for word in ("-e", name)]
+    return [*command[:start], *options, *command[start:]]
+
+
+def with_mounts(command: Sequence[str], folders: Iterable[Path]) -> list[str]:
+    """`docker run` with each folder mounted read-only at its own path, where the flags name it.
+
+    `docker exec` and other commands take no mounts, and must see the folders already.
+    """
+    start = _options_start(command)
+    if start is None or command[start - 1] != "run":
+        return list(command)
+    options = []
+    for folder in sorted(map(str, folders)):
+        if ":" in folder:
+            raise BadInput(
+                f"A container can't mount {folder}, whose path has a colon. Use another folder."
+            )
+        if not any(folder in word.split(":")[1:2] for word in command):  # twice is an error
+            options += ["-v", f"{folder}:{folder}:ro"]
     return [*command[:start], *options, *command[start:]]
 
 

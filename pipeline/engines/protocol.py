@@ -12,6 +12,8 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.shape import Shape
 from pipeline.engines.dialect import Dialect
 from pipeline.engines.launch import Flag, LaunchSpec
+from pipeline.engines.planning import Planner
+from pipeline.engines.serving import Serving
 from pipeline.engines.tuning import Bottlenecks, Deployment
 from pipeline.record import Record
 from pipeline.runtime.hardware import Device, Machine
@@ -47,7 +49,9 @@ class Engine(Record):
 
     name: ClassVar[str]  # as in recipes and manifests
     title: ClassVar[str]  # as in messages
-    dialect: ClassVar[Dialect]
+    dialect: ClassVar[Dialect]  # its extra request fields and its metrics
+    planner: ClassVar[Planner]  # what it will do with a model
+    serving: ClassVar[Serving]  # how a release is run elsewhere, and which settings are safe
     tested_versions: ClassVar[tuple[str, ...]]
     api_key_variable: ClassVar[str]
     # Flags that size the KV cache. A server with one of them pinned can't share a GPU.

@@ -1,6 +1,6 @@
 """What is wrong or slow in a launch command."""
 
-from pipeline.explain.rules import RULES
+from pipeline.engines.vllm.explain.rules import RULES
 from pipeline.explain.step import explain
 
 __all__ = ["RULES", "explain"]

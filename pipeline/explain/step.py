@@ -7,15 +7,15 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import Layout, read_layout
 from pipeline.checkpoint.source import fetch_model
+from pipeline.engines.vllm.explain import rules
+from pipeline.engines.vllm.explain.capacity import Server, judge_capacity
+from pipeline.engines.vllm.explain.command_line import Launch, read_launch, split_command
+from pipeline.engines.vllm.explain.log import judge_log, logged_version
+from pipeline.engines.vllm.explain.model import judge_context, judge_quantization
+from pipeline.engines.vllm.explain.settings import judge_settings
 from pipeline.engines.vllm.logs import read_startup
 from pipeline.engines.vllm.versions import target_version
 from pipeline.errors import BadInput, TuneshipError
-from pipeline.explain import rules
-from pipeline.explain.capacity import Deployment, judge_capacity
-from pipeline.explain.launch import Launch, read_launch, split_command
-from pipeline.explain.log import judge_log, logged_version
-from pipeline.explain.model import judge_context, judge_quantization
-from pipeline.explain.settings import judge_settings
 from pipeline.findings import Finding
 from pipeline.plan import Setup
 from pipeline.runtime.hardware import Device, device_named, this_machine
@@ -71,14 +71,10 @@ def explain(
         found += judge_context(read, config, input_tokens + output_tokens)
         if device:
             setup = Setup(device, read.vllm, read.ranks("tensor"), input_tokens, output_tokens)
-            deployment = Deployment(read, config, layout, setup, seen)
-            found += judge_capacity(deployment)
-            ceiling = deployment.decode_ceiling()
+            server = Server(read, config, layout, setup, seen)
+            found += judge_capacity(server)
+            ceiling = server.decode_ceiling()
         else:
             found.append(rules.NOT_SIZED.found("This machine has no GPU, and none was named."))
     found += judge_log(text, seen, ceiling)
-    if "This causes a latency spike" in text:
-        found.append(rules.WARM_UP.found("The log shows a kernel compiling during a request."))
-    else:
-        found.append(rules.WARM_UP.found("A server that answers /health is not yet warm."))
     return sorted(found, key=lambda finding: ORDER.index(finding.severity))

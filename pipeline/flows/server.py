@@ -15,7 +15,6 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
 from pipeline.engines.client import Endpoint
-from pipeline.engines.vllm.logs import failure_cause
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.redaction import redact, remember
 from pipeline.runtime import progress
@@ -57,9 +56,9 @@ def _wait(server: SupervisedProcess, url: str) -> None:
             return
         except EnvironmentFailure:
             time.sleep(0.1)
-    raise EnvironmentFailure(
-        f"Prefect's server did not start: {failure_cause(server.output())} (log: {server.log})"
-    )
+    lines = server.output().strip().splitlines() or ["it printed nothing"]
+    cause = ([line for line in lines if "Error" in line] or lines)[-1].strip()
+    raise EnvironmentFailure(f"Prefect's server did not start: {cause} (log: {server.log})")
 
 
 @contextmanager

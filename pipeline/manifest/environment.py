@@ -12,30 +12,23 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline import redaction
+from pipeline.engines.lookup import ENGINES
+from pipeline.engines.serving import CORES, LOG_LEVEL, NUMBER, QUANTITY_SUFFIX, SWITCH
 from pipeline.errors import BadInput
 
-SWITCH = r"(?i:0|1|true|false)"
-NUMBER = r"-?\d{1,12}(\.\d{1,6})?"
-CORES = r"auto|all|nobind|\d{1,4}([,|-]\d{1,4})*"
-KERNELS = r"([A-Z][A-Za-z0-9]*Kernel(, ?)?)*"
 _ALLOCATOR_OPTION = r"[a-z_]+:(True|False|native|cudaMallocAsync|[\d.]{1,8})"
 
 # Patterns for a variable's name, and for the values of it that are published.
+# These are the libraries' variables. Each engine adds its own.
 TUNING_VARIABLES = {
-    r"(VLLM|NCCL|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|CUDA|TRITON|OMP|MKL|KMP)_\w+": SWITCH,
+    r"(NCCL|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|CUDA|TRITON|OMP|MKL|KMP)_\w+": SWITCH,
     r"TOKENIZERS_PARALLELISM|HF_HUB_OFFLINE|TRANSFORMERS_OFFLINE|DO_NOT_TRACK": SWITCH,
     r"PYTHONUNBUFFERED|SAFETENSORS_FAST_GPU": SWITCH,
-    r"(VLLM|NCCL)_\w+_(SIZE|SPACE|MB|BYTES|TIMEOUT|SECONDS|MS|S|INTERVAL|THRESHOLD|LEN)": NUMBER,
+    rf"NCCL_\w+_{QUANTITY_SUFFIX}": NUMBER,
     r"(OMP|MKL|OPENBLAS|RAYON)_NUM_THREADS|TORCHINDUCTOR_COMPILE_THREADS|KMP_BLOCKTIME": NUMBER,
     r"NCCL_(M(IN|AX)_NCHANNELS|BUFFSIZE|NTHREADS)|CUDA_DEVICE_MAX_CONNECTIONS": NUMBER,
-    r"VLLM_CPU_NUM_OF_RESERVED_CPU": NUMBER,
-    r"VLLM_CPU_OMP_THREADS_BIND|CUDA_VISIBLE_DEVICES": CORES,
-    r"VLLM_DISABLED_KERNELS": KERNELS,
-    r"VLLM_ATTENTION_BACKEND": r"(FLASH|TRITON|TORCH|XFORMERS|FLEX|CUTLASS|ROCM)[A-Z_]{0,24}",
-    r"VLLM_FLASHINFER_MOE_BACKEND": r"throughput|latency|masked_gemm",
-    r"VLLM_DEEP_GEMM_WARMUP": r"skip|full|relax",
-    r"VLLM_WORKER_MULTIPROC_METHOD": r"fork|spawn",
-    r"VLLM_LOGGING_LEVEL|NCCL_DEBUG": r"(?i:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|VERSION)",
+    r"CUDA_VISIBLE_DEVICES": CORES,
+    r"NCCL_DEBUG": LOG_LEVEL,
     r"NCCL_(P2P|NET_GDR)_LEVEL": r"LOC|NVL|PIX|PXB|PHB|SYS|\d",
     r"NCCL_(ALGO|PROTO)": r"(?i:\^?((Ring|Tree|NVLS|NVLSTree|PAT|LL|LL128|Simple),?)+)",
     r"CUDA_DEVICE_ORDER": r"PCI_BUS_ID|FASTEST_FIRST",
@@ -64,9 +57,10 @@ def is_listed(name: str, value: str, patterns: Mapping[str, str]) -> bool:
 
 def for_manifest(env: Mapping[str, str]) -> dict[str, str]:
     """Known tuning settings with their values, and every other variable as `${NAME}`."""
+    known = [TUNING_VARIABLES, *(engine.serving.tuning_variables for engine in ENGINES.values())]
     return {
         name: value
-        if is_listed(name, value, TUNING_VARIABLES) and not redaction.is_secret_name(name)
+        if any(is_listed(name, value, one) for one in known) and not redaction.is_secret_name(name)
         else placeholder(name)
         for name, value in env.items()
     }

@@ -14,16 +14,14 @@ from pipeline.errors import BadInput
 from pipeline.manifest.environment import flag_variable, is_withheld, is_withheld_flag
 from pipeline.manifest.files import MANIFEST
 from pipeline.manifest.launch_command import (
-    API_KEY,
-    LISTEN,
-    MOUNT,
     PORT,
     START_MINUTES,
+    container_arguments,
     container_image,
+    container_mounts,
     dns_name,
+    engine_of,
     escape_dollars,
-    served_flags,
-    spelled_arguments,
 )
 from pipeline.manifest.render import to_yaml
 from pipeline.manifest.schema import Manifest, Profile
@@ -31,7 +29,7 @@ from pipeline.runtime.hardware import GIB, MIB, Device
 
 RELEASES, LOGIN = "/releases", "/login"
 PROBE_SECONDS = 10
-PROGRESS_MINUTES = START_MINUTES + 45  # the image and the weights are fetched before vLLM starts
+PROGRESS_MINUTES = START_MINUTES + 45  # the image and the weights are fetched first
 # Both scripts get the release's folder as $1. The manifest arrives last, so it marks a whole one.
 WAIT = f"""mkdir -p "$1"
 [ -e "$1/{MANIFEST}" ] || echo "Waiting for the release in $1. The YAML says how to copy it."
@@ -121,17 +119,18 @@ def _environment(profile: Profile, secret: str) -> list[dict[str, Any]]:
     def from_secret(name: str, optional: bool) -> dict[str, Any]:
         return {"valueFrom": {"secretKeyRef": {"name": secret, "key": name, "optional": optional}}}
 
+    key = engine_of(profile).api_key_variable
     variables = {
-        API_KEY: from_secret(API_KEY, optional=True),
+        key: from_secret(key, optional=True),
         **{name: {"value": escape_dollars(value)} for name, value in profile.env.items()},
         **{name: from_secret(name, optional=False) for name in _secret_variables(profile)},
     }
     return [{"name": name, **value} for name, value in variables.items()]
 
 
-def _probe(failures: int) -> dict[str, Any]:
+def _probe(path: str, failures: int) -> dict[str, Any]:
     return {
-        "httpGet": {"path": "/health", "port": PORT},
+        "httpGet": {"path": path, "port": PORT},
         "periodSeconds": PROBE_SECONDS,
         "timeoutSeconds": 5,
         "failureThreshold": failures,
@@ -139,13 +138,22 @@ def _probe(failures: int) -> dict[str, Any]:
 
 
 def _server(manifest: Manifest, profile: Profile, source: Source) -> dict[str, Any]:
-    flags, gpus = served_flags(manifest, profile) | LISTEN, profile.machine.count
-    weights = f"{source.folder}/{profile.weights}"
+    engine, gpus = engine_of(profile), profile.machine.count
+    health = engine.serving.health_path
+    artifacts = [
+        {
+            "name": "release",
+            "mountPath": mount,
+            "subPath": f"{source.folder}/{profile.artifacts[role]}",
+            "readOnly": True,
+        }
+        for role, mount in container_mounts(profile).items()
+    ]
     return {
-        "name": "vllm",
+        "name": engine.name,
         "image": container_image(profile),
-        "command": ["vllm", "serve"],
-        "args": [MOUNT, *spelled_arguments(flags, escape_dollars, lambda name: f"$({name})")],
+        "command": list(engine.serving.program),
+        "args": container_arguments(manifest, profile, lambda name: f"$({name})"),
         "env": _environment(profile, dns_name(manifest)),
         "ports": [{"containerPort": PORT}],
         "resources": {
@@ -153,13 +161,10 @@ def _server(manifest: Manifest, profile: Profile, source: Source) -> dict[str, A
             "requests": {"cpu": str(2 + gpus), "memory": f"{8 * gpus}Gi", "nvidia.com/gpu": gpus},
             "limits": {"nvidia.com/gpu": gpus},
         },
-        "volumeMounts": [
-            {"name": "release", "mountPath": MOUNT, "subPath": weights, "readOnly": True},
-            {"name": "shm", "mountPath": "/dev/shm"},
-        ],
-        "startupProbe": _probe(START_MINUTES * 60 // PROBE_SECONDS),
-        "readinessProbe": _probe(3),
-        "livenessProbe": _probe(6),
+        "volumeMounts": [*artifacts, {"name": "shm", "mountPath": "/dev/shm"}],
+        "startupProbe": _probe(health, START_MINUTES * 60 // PROBE_SECONDS),
+        "readinessProbe": _probe(health, 3),
+        "livenessProbe": _probe(health, 6),
     }
 
 
@@ -208,8 +213,8 @@ def _instructions(manifest: Manifest, profile: Profile, source: Source, pulls: b
         lines.append(f"  {pack} | kubectl exec -i deploy/{name} -c fill -- {unpack}")
     if required := _secret_variables(profile):
         lines.append(f"The Secret {name} must hold {', '.join(required)}.")
-    if API_KEY not in required:
-        lines.append(f"The server takes any request unless the Secret {name} holds {API_KEY}.")
+    if (key := engine_of(profile).api_key_variable) not in required:
+        lines.append(f"The server takes any request unless the Secret {name} holds {key}.")
     return "".join(f"# {line}\n" for line in "\n".join(lines).splitlines())
 
 

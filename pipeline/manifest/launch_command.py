@@ -1,36 +1,44 @@
-"""A profile's flags, variables and image, as every rendered format needs them."""
+"""A profile's engine, flags, variables, mounts and image, as every rendered format needs them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeline.engines.vllm.flags import arguments
-from pipeline.engines.vllm.versions import target_version
+from pipeline.engines.launch import MODEL, resolve_references
+from pipeline.engines.lookup import engine_named
+from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput
 from pipeline.manifest.environment import flag_variable, is_withheld, is_withheld_flag
 from pipeline.manifest.schema import Manifest, Profile
 
-IMAGE = "vllm/vllm-openai"
-MOUNT, PORT = "/model", 8000
-LISTEN = {"host": "0.0.0.0", "port": PORT}
-API_KEY = "VLLM_API_KEY"
+PORT = 8000
 START_MINUTES = 15
 
 Spelling = Callable[[str], str]
 
 
-def served_flags(manifest: Manifest, profile: Profile) -> dict[str, Any]:
-    return profile.flag_values | {"served-model-name": manifest.name}
+def engine_of(profile: Profile) -> type[Engine]:
+    return engine_named(profile.engine)
 
 
-def spelled_arguments(flags: dict[str, Any], text: Spelling, variable: Spelling) -> list[str]:
+def served_flags(
+    manifest: Manifest, profile: Profile, folders: Mapping[str, str]
+) -> dict[str, Any]:
+    """The profile's flags, where `folders` says by role where the server finds each artifact."""
+    flags = dict(resolve_references(profile.flag_values, folders))
+    return flags | engine_of(profile).serving.name_flags(manifest.name)
+
+
+def spelled_arguments(
+    profile: Profile, flags: dict[str, Any], text: Spelling, variable: Spelling
+) -> list[str]:
     """The flags as words. `text` escapes a word, and `variable` refers to a withheld value."""
     words = []
     for name, value in flags.items():
         if is_withheld_flag(name, value):
             words.append(f"--{name}={variable(flag_variable(name))}")
         else:
-            words += map(text, arguments({name: value}))
+            words += map(text, engine_of(profile).arguments({name: value}))
     return words
 
 
@@ -41,13 +49,27 @@ def spelled_environment(profile: Profile, text: Spelling, variable: Spelling) ->
     }
 
 
+def container_mounts(profile: Profile) -> dict[str, str]:
+    """Where each artifact is mounted in a container, by role."""
+    return {role: "/model" if role == MODEL else f"/artifact-{role}" for role in profile.artifacts}
+
+
+def container_arguments(manifest: Manifest, profile: Profile, variable: Spelling) -> list[str]:
+    """The words after the engine's program, in a container."""
+    mounts = container_mounts(profile)
+    flags = served_flags(manifest, profile, mounts)
+    flags |= engine_of(profile).serving.listen_flags("0.0.0.0", PORT)
+    return [mounts[MODEL], *spelled_arguments(profile, flags, escape_dollars, variable)]
+
+
 def container_image(profile: Profile) -> str:
+    image = engine_of(profile).serving.image(profile.engine_version)
     if profile.machine.device.is_cpu:
         raise BadInput(
-            f"Profile {profile.name} was measured on a CPU, and {IMAGE} is a GPU image. Render it "
+            f"Profile {profile.name} was measured on a CPU, and {image} is a GPU image. Render it "
             "as config or shell."
         )
-    return f"{IMAGE}:v{target_version(profile.vllm)}"
+    return image
 
 
 def escape_dollars(value: str) -> str:

@@ -1,29 +1,31 @@
-"""A profile as a vLLM config, a script or a Compose file. Each format's own library quotes it."""
+"""A profile as a config file, a script or a Compose file. Each format's own library quotes it."""
 
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from pipeline.engines.vllm.flags import portable
+from pipeline.engines.launch import MODEL
 from pipeline.manifest.environment import flag_variable, is_withheld, is_withheld_flag
 from pipeline.manifest.launch_command import (
-    API_KEY,
-    LISTEN,
-    MOUNT,
     PORT,
     START_MINUTES,
+    container_arguments,
     container_image,
+    container_mounts,
     dns_name,
+    engine_of,
     escape_dollars,
     served_flags,
     spelled_arguments,
     spelled_environment,
 )
 from pipeline.manifest.schema import Manifest, Profile
+
+Folders = Mapping[str, str]  # of the artifacts, by role
 
 
 def to_yaml(*documents: Any) -> str:
@@ -44,49 +46,63 @@ def _shell_settings(profile: Profile) -> list[str]:
     return [f"{name}={value}" for name, value in settings.items()]
 
 
-def _shell_words(manifest: Manifest, profile: Profile, model: str | Path) -> list[str]:
-    words = spelled_arguments(served_flags(manifest, profile), shlex.quote, _shell_variable)
-    return ["vllm", "serve", shlex.quote(str(model)), *words]
+def _folders(profile: Profile, release_folder: Path) -> Folders:
+    return {role: os.fspath(release_folder / name) for role, name in profile.artifacts.items()}
+
+
+def _shell_words(manifest: Manifest, profile: Profile, folders: Folders) -> list[str]:
+    flags = served_flags(manifest, profile, folders)
+    words = spelled_arguments(profile, flags, shlex.quote, _shell_variable)
+    return [*engine_of(profile).serving.program, shlex.quote(folders[MODEL]), *words]
 
 
 def command(manifest: Manifest, profile: Profile, model: str | Path) -> str:
-    """The launch as one line for a shell."""
-    return " ".join([*_shell_settings(profile), *_shell_words(manifest, profile, model)])
+    """The launch as one line for a shell. Any other artifact lies beside `model`."""
+    folders = {**_folders(profile, Path(model).parent), MODEL: str(model)}
+    return " ".join([*_shell_settings(profile), *_shell_words(manifest, profile, folders)])
 
 
-def _shell(manifest: Manifest, profile: Profile, model: str) -> str:
+def _shell(manifest: Manifest, profile: Profile, folders: Folders) -> str:
     exports = "".join(f"export {setting}\n" for setting in _shell_settings(profile))
-    return f'#!/bin/sh\n{exports}exec {" ".join(_shell_words(manifest, profile, model))} "$@"\n'
+    return f'#!/bin/sh\n{exports}exec {" ".join(_shell_words(manifest, profile, folders))} "$@"\n'
 
 
-def _config(manifest: Manifest, profile: Profile, model: str) -> str:
-    lines = [
-        "# Start it with a space, not with =, which vLLM ignores: vllm serve --config FILE.yaml"
-    ]
+def _config(manifest: Manifest, profile: Profile, folders: Folders) -> str:
+    serving = engine_of(profile).serving
+    lines = [f"# {serving.config_usage}"]
     for name, value in profile.env.items():
         shown = ", whose value is not published" if is_withheld(name, value) else f"={value!r}"
         lines.append(f"# Set in the environment: {name}{shown}")
     flags = {}
-    for name, value in served_flags(manifest, profile).items():
+    for name, value in served_flags(manifest, profile, folders).items():
         if is_withheld_flag(name, value):
             lines.append(f'# Add to the command: --{name}="${flag_variable(name)}"')
         else:
             flags[name] = value
-    return "\n".join([*lines, to_yaml({"model": model} | portable(flags))])
+    return "\n".join([*lines, to_yaml(serving.config(folders[MODEL], flags))])
 
 
-def _compose(manifest: Manifest, profile: Profile, model: str) -> str:
-    flags = served_flags(manifest, profile) | LISTEN
+def _compose(manifest: Manifest, profile: Profile, folders: Folders) -> str:
+    engine = engine_of(profile)
     gpus = {"driver": "nvidia", "count": profile.machine.count, "capabilities": ["gpu"]}
-    ask = f"import urllib.request as r; r.urlopen('http://127.0.0.1:{PORT}/health')"
+    ask = f"import urllib.request as r; r.urlopen('http://127.0.0.1:{PORT}{engine.serving.health_path}')"
     service = {
         "image": container_image(profile),
-        "entrypoint": ["vllm", "serve"],
-        "command": [MOUNT, *spelled_arguments(flags, escape_dollars, _required)],
+        "entrypoint": list(engine.serving.program),
+        "command": container_arguments(manifest, profile, _required),
         # Compose passes a variable with no value through, if it is set.
-        "environment": {API_KEY: None, **spelled_environment(profile, escape_dollars, _required)},
+        "environment": {
+            engine.api_key_variable: None,
+            **spelled_environment(profile, escape_dollars, _required),
+        },
         "volumes": [
-            {"type": "bind", "source": escape_dollars(model), "target": MOUNT, "read_only": True}
+            {
+                "type": "bind",
+                "source": escape_dollars(folders[role]),
+                "target": mount,
+                "read_only": True,
+            }
+            for role, mount in container_mounts(profile).items()
         ],
         "ports": [f"127.0.0.1:{PORT}:{PORT}"],
         "ipc": "host",
@@ -100,7 +116,7 @@ def _compose(manifest: Manifest, profile: Profile, model: str) -> str:
     return to_yaml({"services": {dns_name(manifest): service}})
 
 
-RENDERERS: dict[str, Callable[[Manifest, Profile, str], str]] = {
+RENDERERS: dict[str, Callable[[Manifest, Profile, Folders], str]] = {
     "config": _config,
     "shell": _shell,
     "compose": _compose,
@@ -108,4 +124,4 @@ RENDERERS: dict[str, Callable[[Manifest, Profile, str], str]] = {
 
 
 def render(manifest: Manifest, profile: Profile, kind: str, release_folder: Path) -> str:
-    return RENDERERS[kind](manifest, profile, os.fspath(release_folder / profile.weights))
+    return RENDERERS[kind](manifest, profile, _folders(profile, release_folder))

@@ -9,8 +9,8 @@ from pathlib import Path
 from pipeline.bench.measure import streams_for, warm_up
 from pipeline.bench.requests import synthetic_requests
 from pipeline.checkpoint.folder import Checkpoint
-from pipeline.engines.launch import MODEL, LaunchSpec
-from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
+from pipeline.engines.launch import LaunchSpec
+from pipeline.engines.lookup import engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import Server, start_servers
 from pipeline.errors import BadInput
@@ -36,35 +36,37 @@ def require_consent(profile: Profile, trust: bool) -> None:
 
 def launch_of(release: Release, profile: Profile, trust: bool) -> LaunchSpec:
     """The launch of a verified release, with its withheld values taken from the environment."""
+    engine = engine_named(profile.engine)
     # Older manifests hold every value, and may hold a secret.
     private = {name: value for name, value in profile.env.items() if not NAMES_CODE.search(name)}
     environment.remember_withheld(profile.flag_values, private)
     public = profile.env | environment.for_manifest(private)
     settings = [f"{name}={value}" for name, value in public.items()]
     shown = shlex.join(
-        [*settings, *DEFAULT_ENGINE.arguments(environment.flags_for_manifest(profile.flag_values))]
+        [*settings, *engine.arguments(environment.flags_for_manifest(profile.flag_values))]
     )
-    progress.log.info("Profile %s sets: %s", profile.name, shown or "nothing; vLLM's defaults won")
+    progress.log.info(
+        "Profile %s sets: %s", profile.name, shown or f"nothing; {engine.title}'s defaults won"
+    )
     require_consent(profile, trust)
     env = environment.for_serving(profile.env)
     flags = environment.flags_for_serving(profile.flag_values)
     environment.remember_withheld(flags, {})
     with progress.stage("verify digests"):
-        release.verify(profile.weights)
-    return LaunchSpec(
-        DEFAULT_ENGINE.name,
-        release.manifest.name,
-        {MODEL: release.folder / profile.weights},
-        flags,
-        env,
-    )
+        for name in dict.fromkeys(profile.artifacts.values()):
+            release.verify(name)
+    artifacts = {role: release.folder / name for role, name in profile.artifacts.items()}
+    return LaunchSpec(engine.name, release.manifest.name, artifacts, flags, env)
 
 
 def differences(profile: Profile, machine: Machine, engine: Engine) -> Iterator[str]:
     if (theirs := profile.machine.device.name) != machine.device.name:
         yield f"The figures were measured on the {theirs}, and this is the {machine.device.name}."
-    if profile.vllm != engine.version:
-        yield f"The figures were measured with vLLM {profile.vllm}, and this is {engine.version}."
+    if profile.engine_version != engine.version:
+        yield (
+            f"The figures were measured with {engine.title} {profile.engine_version}, "
+            f"and this is {engine.version}."
+        )
 
 
 @contextmanager

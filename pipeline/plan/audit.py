@@ -1,50 +1,37 @@
-"""The plan, held against what the server's log says."""
+"""Compares the plan with the server's log."""
 
 from collections.abc import Iterator
 
-from pipeline.engines.protocol import Startup
-from pipeline.engines.vllm.kernels import SLOW
+from pipeline.engines.lookup import DEFAULT_ENGINE, ENGINES
+from pipeline.engines.planning import SchemePlan
+from pipeline.engines.protocol import Engine, Startup
 from pipeline.findings import Finding, Rule
-from pipeline.plan.step import SchemePlan
 from pipeline.runtime.hardware import GIB
 
 TOLERANCE = 0.05
 LOG_PRECISION = GIB / 100
 
-SLOW_KERNEL = Rule(
-    "slow-kernel",
-    "warning",
-    "Where its fast kernels decline a layer, vLLM takes a slow one and doesn't warn.",
-    "Run `tuneship plan` on the artifact for the layer and the reason.",
-)
-OTHER_KERNEL = Rule(
-    "unplanned-kernel",
-    "warning",
-    "vLLM chose another kernel than the plan predicted, so something in its environment differs.",
-    "Look for a missing package, or VLLM_DISABLED_KERNELS. The measured figures hold regardless.",
-)
 MEMORY_OFF = Rule(
     "plan-missed",
     "info",
     "The server's weights or KV capacity are more than 5% from the prediction.",
     "Size the deployment by the measured figure.",
 )
-RULES = [SLOW_KERNEL, OTHER_KERNEL, MEMORY_OFF]
+RULES = [*(rule for engine in ENGINES.values() for rule in engine.planner.rules), MEMORY_OFF]
 
 
-def audit(name: str, planned: SchemePlan, seen: Startup, default_memory: bool) -> Iterator[Finding]:
-    for kernel in seen.kernels:
-        if kernel in SLOW:
-            yield SLOW_KERNEL.found(f"{name} runs on {kernel}.", kernel=kernel)
-        elif (
-            planned.kernels
-            and kernel not in planned.kernels
-            and "DeepGemm" not in kernel.replace("GEMM", "Gemm")
-        ):
-            message = f"{name} runs on {kernel}, and the plan said {planned.kernel}."
-            yield OTHER_KERNEL.found(message, kernel=kernel, planned=planned.kernels)
+def audit(
+    name: str,
+    planned: SchemePlan,
+    seen: Startup,
+    default_memory: bool,
+    engine: type[Engine] = DEFAULT_ENGINE,
+) -> Iterator[Finding]:
+    """The KV capacity is compared only where no flag changed it: with `default_memory`."""
+    yield from engine.planner.audit_kernels(name, planned, seen.kernels)
     pairs = [("bytes of weights", planned.weights_bytes, seen.weights_bytes, LOG_PRECISION)]
-    pairs += [("KV tokens", planned.kv_tokens, seen.kv_tokens, 0)] * default_memory
+    if default_memory:
+        pairs.append(("KV tokens", planned.kv_tokens, seen.kv_tokens, 0))
     for what, predicted, actual, slack in pairs:
         if predicted and actual and abs(predicted - actual) > max(TOLERANCE * actual, slack):
             message = f"{name} has {actual:,} {what}, and the plan said {predicted:,}."

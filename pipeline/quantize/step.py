@@ -12,7 +12,7 @@ from pipeline.checkpoint.source import fetch_model
 from pipeline.checks import Options, check_folder
 from pipeline.data.corpus import Tokens
 from pipeline.data.reading import read_examples
-from pipeline.engines.vllm.versions import GPU_VERSION
+from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput, Rejected
 from pipeline.evaluate.drift_results import NO_USER_DATA
 from pipeline.evaluate.general_text import (
@@ -48,9 +48,9 @@ def quantize_into(
     out.mkdir(exist_ok=True)
     for damping in DAMPINGS:
         with tempfile.TemporaryDirectory(dir=out) as scratch:
-            heard = compress(source, job, text, damping, Path(scratch), compute)
+            warnings = compress(source, job, text, damping, Path(scratch), compute)
             gc.collect()
-            if damping != DAMPINGS[-1] and any(SINGULAR in line for line in heard):
+            if damping != DAMPINGS[-1] and any(SINGULAR in line for line in warnings):
                 findings.append(
                     FALLBACK.found(f"{SINGULAR} at damping {damping}, so it was raised.")
                 )
@@ -65,18 +65,18 @@ def quantize_into(
         seconds=time.monotonic() - started,
         findings=[
             *findings,
-            *(FALLBACK.found(f"{job.scheme}: {line}") for line in dict.fromkeys(heard)),
+            *(FALLBACK.found(f"{job.scheme}: {line}") for line in dict.fromkeys(warnings)),
         ],
     )
 
 
 def _group_size(source: Checkpoint, job: Job, tp: int) -> int | None:
     """Which group size fits doesn't depend on the card, so plan for one that holds anything."""
-    setup = Setup(device_named("sm=9.0,memory=100000"), GPU_VERSION, tp)
-    outlook = plan_for(source.config, setup, [job.scheme], job.format).candidates[0]
-    if outlook.runs is False:
-        raise BadInput(f"vLLM could not serve this model as {job.scheme}. {outlook.reason}")
-    return outlook.group_size
+    setup = Setup(device_named("sm=9.0,memory=100000"), DEFAULT_ENGINE.target_release(None), tp)
+    planned = plan_for(source.config, setup, [job.scheme], job.format).candidates[0]
+    if planned.runs is False:
+        raise BadInput(f"vLLM could not serve this model as {job.scheme}. {planned.reason}")
+    return planned.group_size
 
 
 def quantize(
@@ -125,10 +125,10 @@ def quantize(
             ).calibration
             notes = [] if own else [NO_USER_DATA.found("Calibrated on general text alone.")]
         with progress.stage(f"quantize {scheme}"):
-            made = quantize_into(source.folder, job, windows, draft, compute)
+            artifact = quantize_into(source.folder, job, windows, draft, compute)
         found = [
             finding for finding in check_folder(draft, options).findings if finding not in known
         ]
         if errors := errors_in(found):
             raise Rejected(f"The quantized model is faulty, and was not kept.\n{describe(errors)}")
-    return made.model_copy(update={"findings": [*notes, *made.findings, *found]})
+    return artifact.model_copy(update={"findings": [*notes, *artifact.findings, *found]})

@@ -244,13 +244,13 @@ def test_a_longer_context_reads_alike_everywhere(vllm, tmp_path):
     from transformers import AutoConfig
 
     from pipeline.checkpoint.folder import Checkpoint
-    from pipeline.checkpoint.rope import context_length
     from pipeline.checks import extend_context
+    from pipeline.engines.lookup import DEFAULT_ENGINE
 
     extend_context(model := tiny.make(tmp_path / "model", rope_theta=1e6), 1024)
     read = AutoConfig.from_pretrained(model).rope_parameters
     assert (read["rope_type"], read["factor"], read["rope_theta"]) == ("yarn", 4, 1e6)
-    assert context_length(Checkpoint(model).config, vllm) == 1024
+    assert DEFAULT_ENGINE.planner.context_length(Checkpoint(model).config, vllm) == 1024
     assert check(model, vllm=vllm).findings == []
 
 

@@ -99,6 +99,11 @@ def test_a_manifest_reads_no_other_variable(monkeypatch):
         ("tool-call-parser", "module:Parser"),
         ("speculative-config", {"method": "ngram", "prompt_lookup_max": {"model": "x"}}),
         ("speculative-config", {"method": "ngram", "model": 1}),
+        ("speculative-config", {"method": "eagle3", "model": "acme/draft"}),
+        ("speculative-config", {"method": "eagle3", "model": "{artifact:draft}/../x"}),
+        ("speculative-config", {"method": "custom_class", "model": "{artifact:draft}"}),
+        ("speculative-config", {"model": "{artifact:draft}"}),
+        ("speculative-config", {"method": "mtp", "revision": "1"}),
     ],
 )
 def test_a_value_of_another_form_needs_consent(name, value):

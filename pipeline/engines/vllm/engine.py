@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pipeline.checkpoint.config import Config
-from pipeline.checkpoint.rope import context_length
 from pipeline.checkpoint.shape import Shape
 from pipeline.engines import container
 from pipeline.engines.launch import PINNED, Flag, LaunchSpec
@@ -18,7 +17,9 @@ from pipeline.engines.tuning import Bottlenecks, Deployment
 from pipeline.engines.vllm import find, flag_table, install, logs, memory, proposals, versions
 from pipeline.engines.vllm.dialect import VllmDialect
 from pipeline.engines.vllm.flags import arguments, token_count
+from pipeline.engines.vllm.planner import PLANNER
 from pipeline.engines.vllm.required_flags import required_flags
+from pipeline.engines.vllm.serving import VllmServing
 from pipeline.engines.vllm.toolchain import Toolchain, check_toolchain
 from pipeline.runtime.hardware import GIB, Device, Machine, gpu_ids, gpu_variables
 
@@ -32,6 +33,8 @@ class Vllm(Engine):
     name: ClassVar = "vllm"
     title: ClassVar = "vLLM"
     dialect: ClassVar = VllmDialect()
+    planner: ClassVar = PLANNER
+    serving: ClassVar = VllmServing()
     tested_versions: ClassVar = versions.TESTED
     api_key_variable: ClassVar = "VLLM_API_KEY"
     memory_flags: ClassVar = frozenset(
@@ -107,8 +110,10 @@ class Vllm(Engine):
 
         model, flags = str(launch.model.absolute()), launch.resolved_flags()
         flags |= self.toolchain.fallback_flags(flags)
-        flags |= {"served-model-name": launch.served_name, "host": host, "port": port}
+        flags |= self.serving.name_flags(launch.served_name) | self.serving.listen_flags(host, port)
         program = [word.replace("{model}", model) for word in self.command]
+        others = {folder.absolute() for folder in launch.artifacts.values()} - {Path(model)}
+        program = container.with_mounts(program, others)
         program = container.with_variables(program, handed_on)
         return ServerCommand([*program, "serve", model, *arguments(flags)], env)
 
@@ -122,7 +127,7 @@ class Vllm(Engine):
 
     def context_length(self, config: Config, flags: Mapping[str, Any], asked: int | None) -> int:
         pinned = token_count(flags.get("max-model-len"))
-        return pinned or asked or context_length(config, self.release)
+        return pinned or asked or PLANNER.context_length(config, self.release)
 
     @classmethod
     def overhead_bytes(cls, shape: Shape, device: Device, flags: Mapping[str, Any]) -> int | None:

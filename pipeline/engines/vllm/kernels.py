@@ -1,12 +1,12 @@
 """The kernel that vLLM picks for a quantized layer. Its choice is the first that accepts."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from packaging.version import Version
 
 from pipeline.checkpoint.layout import BLOCK, PER_CHANNEL, Layout
 from pipeline.checkpoint.shape import Linear, Refused
+from pipeline.engines.planning import Marlin
 from pipeline.engines.vllm.versions import ACT_ORDER_REMOVED
 from pipeline.runtime.hardware import Device
 
@@ -16,8 +16,6 @@ LEGACY_AWQ = "AutoAWQLinearMethod"
 SLOW = (LEGACY_AWQ, "TritonW4A16LinearKernel", "ExllamaLinearKernel", "ConchLinearKernel")
 KERNELS_REORDERED = Version("0.35")
 EXLLAMA_REMOVED = Version("0.36")  # Humming also moved ahead of Triton
-
-Marlin = Literal["fits", "padded", "no"]
 
 
 @dataclass(frozen=True)

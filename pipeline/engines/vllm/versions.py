@@ -10,6 +10,7 @@ CPU_VERSION = "0.32.0+cpu"
 TESTED = (GPU_VERSION, CPU_VERSION)
 
 ACT_ORDER_REMOVED = Version("0.32")
+YARN_LENGTH_IS_FINAL = Version("0.35")  # before, it multiplies the length by the factor
 KV_CACHE_FILLS_THE_GPU = Version("0.35")  # before, gpu-memory-utilization defaults to 0.92
 
 

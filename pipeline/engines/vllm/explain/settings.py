@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline.explain import rules
-from pipeline.explain.launch import Launch
+from pipeline.engines.vllm.explain import rules
+from pipeline.engines.vllm.explain.command_line import Launch
 from pipeline.findings import Finding
 from pipeline.runtime.hardware import Device
 

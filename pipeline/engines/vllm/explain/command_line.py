@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.engines.vllm.explain import rules
 from pipeline.engines.vllm.flag_table import flag_table, nearest
 from pipeline.engines.vllm.flags import arguments
 from pipeline.errors import BadInput
-from pipeline.explain import rules
 from pipeline.findings import Finding
 from pipeline.recipe.load import read_yaml
 
@@ -116,7 +116,7 @@ def _groups(words: Sequence[str]) -> Iterator[tuple[str | None, list[str]]]:
             yield flag, rest
             word = re.sub(r"^-O=?(?=\d$)", "--optimization-level=", word)
             flag, equals, value = word.partition("=")
-            rest = [value] * bool(equals)
+            rest = [value] if equals else []
         else:
             rest.append(word)
     yield flag, rest

@@ -1,12 +1,12 @@
-"""The flags, held against the model's config.json."""
+"""Compares the flags with the model's config.json."""
 
 from collections.abc import Iterator
 
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.layout import Layout
-from pipeline.checkpoint.rope import context_length
-from pipeline.explain import rules
-from pipeline.explain.launch import Launch
+from pipeline.engines.vllm.explain import rules
+from pipeline.engines.vllm.explain.command_line import Launch
+from pipeline.engines.vllm.planner import PLANNER
 from pipeline.findings import Finding
 
 ALIASES = {
@@ -39,12 +39,12 @@ def judge_quantization(launch: Launch, layout: Layout | None) -> Iterator[Findin
 def judge_context(launch: Launch, config: Config, request: int) -> Iterator[Finding]:
     if not (asked := int(launch.number("max-model-len") or 0)):
         return
-    own = context_length(config, launch.vllm)
+    own = PLANNER.context_length(config, launch.vllm)
     overridden = "hf-overrides" in launch.flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in launch.env
     if own and asked > own and not overridden:
         message = f"--max-model-len is {asked:,}, and the model allows {own:,}."
         yield rules.CONTEXT_WRONG.found(message, asked=asked, allowed=own)
     elif own and asked < own:
-        refused = f" A request of {request:,} tokens is refused." * (asked < request)
+        refused = f" A request of {request:,} tokens is refused." if asked < request else ""
         message = f"--max-model-len {asked:,} frees no memory and adds no speed.{refused}"
         yield rules.CONTEXT_NO_GAIN.found(message, asked=asked, allowed=own)

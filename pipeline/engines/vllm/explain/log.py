@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from pipeline.engines.protocol import Startup
+from pipeline.engines.vllm.audit import SLOW_KERNEL
+from pipeline.engines.vllm.explain import rules
 from pipeline.engines.vllm.kernels import LEGACY_AWQ, SLOW
 from pipeline.engines.vllm.logs import failure_cause
-from pipeline.explain import rules
 from pipeline.findings import Finding
-from pipeline.plan.audit import SLOW_KERNEL
 
 _ONE_STREAM = re.compile(r"generation throughput: ([\d.]+) tokens/s, Running: 1 reqs")
 _STOPPED = re.compile(r"initialization failed|EngineDeadError|: error: |Traceback \(most recent")
@@ -30,7 +30,8 @@ def _failure(log: str) -> Iterator[Finding]:
 
 
 def _kernels(log: str, seen: Startup) -> Iterator[Finding]:
-    for kernel in seen.kernels + [LEGACY_AWQ] * ("unoptimized AWQ kernels" in log):
+    legacy = [LEGACY_AWQ] if "unoptimized AWQ kernels" in log else []
+    for kernel in seen.kernels + legacy:
         rule = SLOW_KERNEL if kernel in SLOW else rules.KERNEL
         found = rule.found(f"The log shows {kernel}.", kernel=kernel)
         yield found if kernel in SLOW else found.model_copy(update={"fix": "Nothing to change."})
@@ -56,3 +57,7 @@ def judge_log(log: str, seen: Startup, ceiling: float | None) -> Iterator[Findin
             measured=max(speeds),
             ceiling=ceiling,
         )
+    if "This causes a latency spike" in log:
+        yield rules.WARM_UP.found("The log shows a kernel compiling during a request.")
+    else:
+        yield rules.WARM_UP.found("A server that answers /health is not yet warm.")

@@ -1,0 +1,85 @@
+"""The Planner: what an engine will do with a model, predicted from config.json alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.layout import Layout
+from pipeline.checkpoint.rope import Rope, context_length
+from pipeline.findings import Finding, Rule
+from pipeline.record import Record
+from pipeline.runtime.hardware import Device
+
+Marlin = Literal["fits", "padded", "no"]
+
+
+class SchemePlan(Record):
+    """One scheme on one target. None means unknown, or that it doesn't apply."""
+
+    scheme: str
+    runs: bool | None
+    reason: str
+    group_size: int | None = None
+    kernel: str | None = None  # the one that serves the most weights
+    kernels: list[str] = []
+    marlin: Marlin | None = None
+    marlin_compatible: bool | None = None
+    weights_bytes: int | None = None  # on each GPU
+    kv_tokens: int | None = None
+    concurrency: float | None = None
+    decode_ceiling_tokens_per_s: float | None = None
+    prefill_floor_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The target to plan for, and the size of a request."""
+
+    device: Device
+    release: str  # the engine's
+    tp: int = 1
+    input_tokens: int = 1024
+    output_tokens: int = 128
+    max_bytes: int | None = None
+
+
+class Planner(ABC):
+    """An engine's part in `plan` and `check`. By default it follows config.json as written."""
+
+    rules: Sequence[Rule] = ()  # those that `audit_kernels` reports
+
+    @abstractmethod
+    def predict(
+        self, config: Config, scheme: str, layout: Layout | None, setup: Setup, quantized: bool
+    ) -> SchemePlan:
+        """Unless the model is `quantized` already, a group size that fits it is chosen."""
+
+    def notes(self, setup: Setup) -> list[str]:
+        """What the reader should know of the limits of these predictions."""
+        return []
+
+    def audit_kernels(
+        self, name: str, planned: SchemePlan, kernels: Sequence[str]
+    ) -> Iterator[Finding]:
+        """Compares the plan with the kernels that the server's log names."""
+        return iter(())
+
+    def context_length(self, config: Config, release: str) -> int:
+        """The longest sequence that it serves without being forced."""
+        return context_length(config)
+
+    def attention_factor(self, config: Config, rope: Rope, release: str) -> float:
+        """What it multiplies queries and keys by under YaRN."""
+        return rope.attention_factor()
+
+    def unsupported_formats(
+        self, config: Config, layout: Layout
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Why no release reads this quantized checkpoint: a message, and the values in it."""
+        return iter(())
+
+    def refuses_act_order_from(self, release: str) -> str | None:
+        """The first release, from this one on, that refuses groups in activation order."""
+        return None

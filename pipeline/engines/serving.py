@@ -1,0 +1,43 @@
+"""Serving: how a release is started where tuneship is absent, and which settings are safe."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+# Patterns for a variable's value.
+SWITCH = r"(?i:0|1|true|false)"
+NUMBER = r"-?\d{1,12}(\.\d{1,6})?"
+CORES = r"auto|all|nobind|\d{1,4}([,|-]\d{1,4})*"
+LOG_LEVEL = r"(?i:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|VERSION)"
+QUANTITY_SUFFIX = r"(SIZE|SPACE|MB|BYTES|TIMEOUT|SECONDS|MS|S|INTERVAL|THRESHOLD|LEN)"  # of a name
+
+
+class Serving(ABC):
+    """An engine's part in `render` and `serve`. By default no setting is known to be safe."""
+
+    program: tuple[str, ...]  # the words that come before the model's folder
+    health_path: str
+    config_usage: str  # a sentence on how to start it with its config file
+
+    # Each maps a pattern for a variable's name to a pattern for its values.
+    tuning_variables: Mapping[str, str] = {}  # hold no secret, so a manifest publishes them
+    inert_variables: Mapping[str, str] = {}  # load no code or file, so they need no --trust
+
+    def is_inert_flag(self, name: str, value: object) -> bool:
+        """Whether the flag, with this value, loads no code and no file outside the release."""
+        return False
+
+    @abstractmethod
+    def name_flags(self, name: str) -> dict[str, Any]:
+        """The flags by which clients ask for the model under this name."""
+
+    @abstractmethod
+    def listen_flags(self, host: str, port: int) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def image(self, version: str) -> str:
+        """The container image of this version, for a GPU."""
+
+    @abstractmethod
+    def config(self, model: str, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """The document of its YAML config file."""

@@ -1,0 +1,57 @@
+"""vLLM as a Planner."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from packaging.version import Version
+
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.layout import Layout
+from pipeline.checkpoint.rope import Rope, context_length, length_scaling
+from pipeline.engines.planning import Planner, Setup
+from pipeline.engines.vllm import audit, prediction
+from pipeline.engines.vllm.versions import ACT_ORDER_REMOVED, YARN_LENGTH_IS_FINAL
+
+READ_VERSIONS = ("0.26", "0.35")  # those whose choice of kernels was read in their source
+
+
+class VllmPlanner(Planner):
+    rules = (audit.SLOW_KERNEL, audit.OTHER_KERNEL)
+    predict = staticmethod(prediction.predict)
+    audit_kernels = staticmethod(audit.audit_kernels)
+
+    def notes(self, setup: Setup) -> list[str]:
+        if setup.device.is_cpu or setup.release.startswith(READ_VERSIONS):
+            return []
+        known = " and ".join(READ_VERSIONS)
+        return [f"Kernel choices are known for vLLM {known}; {setup.release} may differ."]
+
+    def context_length(self, config: Config, release: str) -> int:
+        rope = length_scaling(config)
+        if rope and rope.kind == "yarn" and Version(release) < YARN_LENGTH_IS_FINAL:
+            return int(rope.original_length * rope.factor)
+        return context_length(config)
+
+    def attention_factor(self, config: Config, rope: Rope, release: str) -> float:
+        if Version(release) >= YARN_LENGTH_IS_FINAL or config.get("kv_lora_rank"):
+            return rope.attention_factor()
+        return 1 + 0.1 * math.log(max(rope.factor, 1))
+
+    def unsupported_formats(
+        self, config: Config, layout: Layout
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        bits, symmetric = layout.bits, layout.symmetric
+        version = str(config.get("quantization_config").get("version") or "gemm").lower()
+        if layout.container == "gptq" and (not symmetric or bits not in (4, 8)):
+            message = f"It is GPTQ with {bits} bits and sym {str(symmetric).lower()}."
+            yield message, {"bits": bits, "sym": symmetric}
+        if layout.container == "awq" and (version != "gemm" or bits != 4):
+            message = f"It is {bits}-bit AWQ in the {version} layout."
+            yield message, {"version": version, "bits": bits}
+
+    def refuses_act_order_from(self, release: str) -> str:
+        return release if Version(release) >= ACT_ORDER_REMOVED else str(ACT_ORDER_REMOVED)
+
+
+PLANNER = VllmPlanner()
