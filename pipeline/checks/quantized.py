@@ -1,6 +1,5 @@
 """Will vLLM read this quantized checkpoint as it was meant?"""
 
-
 from pipeline.checkpoint.families import GATED
 from pipeline.checkpoint.layout import FUSED, ROUTER, quantized_layers, read_layout
 from pipeline.checks.check_context import CheckContext

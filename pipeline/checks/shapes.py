@@ -94,7 +94,7 @@ def shape_mismatch(model: CheckContext) -> Problems:
 def tensor_missing(model: CheckContext) -> Problems:
     if not _is_known(model):
         return
-    layers, missing = _layers(model), ["the embedding"] * (not model.embedding)
+    layers, missing = _layers(model), [] if model.embedding else ["the embedding"]
     if not any(
         re.search(r"(^|\.)(norm|ln_f|final_layer_?norm)\.weight$", n) for n in model.language
     ):

@@ -33,7 +33,8 @@ def generation_config_missing(model: CheckContext) -> Problems:
     if model.base and model.base.files.has(GENERATION) and not model.files.has(GENERATION):
         lost = _lost_stops(model)
         message = f"The base has a {GENERATION}, and this model has none."
-        message += f" It no longer stops at {some(map(model.named, lost))}." * bool(lost)
+        if lost:
+            message += f" It no longer stops at {some(map(model.named, lost))}."
         repair = copying([model.base.files.folder / GENERATION])
         yield Problem(message, {"lost": lost}, repair, None if lost else "warning")
 

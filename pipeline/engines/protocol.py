@@ -56,6 +56,8 @@ class Engine(Record):
     api_key_variable: ClassVar[str]
     # Flags that size the KV cache. A server with one of them pinned can't share a GPU.
     memory_flags: ClassVar[frozenset[str]] = frozenset()
+    # Flags that follow from the recipe's limits on context and memory.
+    limit_flags: ClassVar[frozenset[str]] = frozenset()
     # Flags that suit one artifact's format, and are not carried over to another.
     artifact_flags: ClassVar[frozenset[str]] = frozenset()
 

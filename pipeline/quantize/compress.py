@@ -50,14 +50,14 @@ VISITING_SHARE = 0.2  # of the weights: the embeddings, and a layer with its cop
 
 @contextmanager
 def _fallbacks() -> Iterator[list[str]]:
-    heard: list[str] = []
+    warnings: list[str] = []
     sink = logger.add(
-        lambda line: heard.append(line.record["message"]),
+        lambda line: warnings.append(line.record["message"]),
         filter=lambda record: bool(FALLBACKS.match(record["message"])),
         level="INFO",
     )
     try:
-        yield heard
+        yield warnings
     finally:
         logger.remove(sink)
 
@@ -129,7 +129,7 @@ def compress(
         )
         _show_progress(model)
     with ExitStack() as stack:
-        heard = stack.enter_context(_fallbacks())
+        warnings = stack.enter_context(_fallbacks())
         if not on_gpu:  # its AWQ pins memory, which fails without an accelerator
             stack.enter_context(patch.object(IntermediatesCache, "pin_memory"))
         elif job.fast:
@@ -149,4 +149,4 @@ def compress(
     progress.advance("writing")
     model.generation_config = transformers.GenerationConfig()  # the source's is copied as a file
     model.save_pretrained(into, max_shard_size="4GB")
-    return heard
+    return warnings

@@ -54,17 +54,17 @@ def _source_name(source: Checkpoint, module: str) -> str:
     return original if f"{original}.weight" in source.tensors else module
 
 
-def _convert(source: Checkpoint, made: Checkpoint, layout: Layout, out: Path) -> None:
+def _convert(source: Checkpoint, compressed: Checkpoint, layout: Layout, out: Path) -> None:
     """Repack each layer, and round to 16 bits what a CPU computed in 32."""
-    stored, dtype = read_layout(made.config), serving_dtype(source)
+    stored, dtype = read_layout(compressed.config), serving_dtype(source)
     assert stored
-    layers = quantized_layers(made.tensors)
+    layers = quantized_layers(compressed.tensors)
     inside = {f"{module}.{part}" for module, parts in layers.items() for part in parts}
     units = {module: [f"{module}.{part}" for part in parts] for module, parts in layers.items()}
-    units |= {name: [name] for name in made.tensors if name not in inside}
+    units |= {name: [name] for name in compressed.tensors if name not in inside}
 
     def converted(unit: str) -> dict[str, Tensor]:
-        tensors = {name: values.read(made.tensors[name]) for name in units[unit]}
+        tensors = {name: values.read(compressed.tensors[name]) for name in units[unit]}
         exact = unit.endswith(KV_SCALE) or (unit in layers and not layout.weight_only_int)
         tensors = {
             k: t.to(dtype) if t.dtype == torch.float32 and not exact else t
@@ -78,7 +78,9 @@ def _convert(source: Checkpoint, made: Checkpoint, layout: Layout, out: Path) ->
         return {f"{_source_name(source, unit)}.{part}": tensor for part, tensor in parts.items()}
 
     slots: dict[str, Slot] = {}
-    sizes = {unit: sum(made.tensors[name].size for name in names) for unit, names in units.items()}
+    sizes = {
+        unit: sum(compressed.tensors[name].size for name in names) for unit, names in units.items()
+    }
     for file, names in _in_shards(sizes).items():
         slots |= values.write_shard(
             out / file, {k: t for unit in names for k, t in converted(unit).items()}
@@ -98,9 +100,9 @@ def _left_alone(tensors: Mapping[str, Slot]) -> list[str]:
     )
 
 
-def _settings(layout: Layout, skipped: list[str], made: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(layout: Layout, skipped: list[str], compressed: Mapping[str, Any]) -> dict[str, Any]:
     if layout.container == "compressed-tensors":
-        return {**made, "ignore": sorted({*made.get("ignore", ()), *skipped})}
+        return {**compressed, "ignore": sorted({*compressed.get("ignore", ()), *skipped})}
     common = {"quant_method": layout.container}
     if layout.container == "fp8":
         scheme = "static" if layout.activations == "static" else "dynamic"
@@ -133,25 +135,28 @@ def _layer_patterns(modules: Iterable[str]) -> list[str]:
     return sorted({f"{pattern}$" for pattern in fused})
 
 
-def write_config(source: Checkpoint, layout: Layout, made: Mapping[str, Any], out: Path) -> None:
+def write_config(
+    source: Checkpoint, layout: Layout, compressed: Mapping[str, Any], out: Path
+) -> None:
     copy_into(out, source.side_files)
-    settings = _settings(layout, _left_alone(Checkpoint(out).tensors), made)
+    settings = _settings(layout, _left_alone(Checkpoint(out).tensors), compressed)
     write_json(out / CONFIG, source.config.raw | {"quantization_config": settings})
     if layout.container == "gptq":  # where AutoGPTQ looks first
         write_json(out / "quantize_config.json", settings)
 
 
-def export(source: Checkpoint, made: Checkpoint, layout: Layout, out: Path) -> None:
+def export(source: Checkpoint, compressed: Checkpoint, layout: Layout, out: Path) -> None:
     wide = any(
-        slot.dtype == "F32" and name.endswith(".weight") for name, slot in made.tensors.items()
+        slot.dtype == "F32" and name.endswith(".weight")
+        for name, slot in compressed.tensors.items()
     )
-    renamed = any(_source_name(source, m) != m for m in quantized_layers(made.tensors))
+    renamed = any(_source_name(source, m) != m for m in quantized_layers(compressed.tensors))
     if wide or renamed or layout.container != "compressed-tensors":
-        _convert(source, made, layout, out)
+        _convert(source, compressed, layout, out)
     else:
-        for path in made.weight_files:
+        for path in compressed.weight_files:
             path.rename(out / path.name).chmod(0o644)
-    write_config(source, layout, made.config.get("quantization_config"), out)
+    write_config(source, layout, compressed.config.get("quantization_config"), out)
 
 
 def restore_layers(

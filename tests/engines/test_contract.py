@@ -28,6 +28,10 @@ ALLOWED = {
     "search/single_server.py": {"VLLM_API_KEY"},
     # A recipe is checked before an engine is chosen, and may not set what tuneship sets.
     "recipe/schema.py": {"served-model-name"},
+    "flows/server.py": {"log-level"},  # uvicorn's option of the same name
+    # These two have yet to ask the engine: for its `limit_flags`, and its `fixed_length_fields`.
+    "gate/comparable.py": {"max-model-len", "gpu-memory-utilization"},
+    "bench/load.py": {"ignore_eos"},
 }
 
 

@@ -23,7 +23,7 @@ WINDOWS = torch.randint(4, 370, (8, 64), generator=torch.Generator().manual_seed
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def made(model, out, scheme, **settings):
+def quantized(model, out, scheme, **settings):
     quantize_into(model, Job(scheme=scheme, **settings), WINDOWS, out, Compute())
     assert check(out, base=model).passed
     return out
@@ -37,8 +37,8 @@ def error(model, artifact):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_scheme_in_both_formats(scheme, tmp_path):
     model = tiny.make(tmp_path / "model", dtype=torch.bfloat16, num_key_value_heads=4)
-    usual = made(model, tmp_path / "usual", scheme)
-    native = made(model, tmp_path / "native", scheme, format="native")
+    usual = quantized(model, tmp_path / "usual", scheme)
+    native = quantized(model, tmp_path / "native", scheme, format="native")
     assert read_layout(Checkpoint(usual).config) == SCHEMES[scheme]
     for artifact in (usual, native):
         assert 0 < error(model, artifact) < (0.3 if SCHEMES[scheme].bits == 4 else 0.1)
@@ -53,14 +53,14 @@ def test_each_scheme_in_both_formats(scheme, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi", "phi3", "mixtral", "gemma3"])
 def test_smoothing_keeps_each_familys_function(family, scheme, tmp_path):
     model = tiny.make(tmp_path / "model", family, dtype=torch.bfloat16)
-    artifact = made(model, tmp_path / "out", scheme)
+    artifact = quantized(model, tmp_path / "out", scheme)
     assert error(model, artifact) < (0.35 if scheme == "awq" else 0.1)
     modules = quantized_layers(Checkpoint(artifact).tensors)
     assert not [m for m in modules if m.endswith((".gate", "lm_head")) or "vision" in m]
 
 
 def test_kv_scales_are_calibrated(merged, tmp_path):
-    artifact = made(merged, tmp_path / "out", "fp8", kv_scales=True)
+    artifact = quantized(merged, tmp_path / "out", "fp8", kv_scales=True)
     scales = [t for k, t in load_file(artifact / "model.safetensors").items() if "k_scale" in k]
     assert len(scales) == 2 and all(0 < scale < 1 for scale in scales)
     assert Checkpoint(artifact).config.get("quantization_config")["kv_cache_scheme"]

@@ -40,6 +40,7 @@ class Vllm(Engine):
     memory_flags: ClassVar = frozenset(
         {"gpu-memory-utilization", "kv-cache-memory-bytes", "num-gpu-blocks-override"}
     )
+    limit_flags: ClassVar = frozenset({"max-model-len", "gpu-memory-utilization"})
     artifact_flags: ClassVar = frozenset({"linear-backend"})
 
     toolchain: Toolchain = Toolchain()
