@@ -18,10 +18,11 @@ def test_the_rules_page_is_current(tuneship):
 def test_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / file if file else page
-        assert target.exists()
+        assert target.exists(), file
         if heading:
             titles = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
-            assert heading in [title.replace("`", "").replace(" ", "-") for title in titles]
+            anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+            assert heading in anchors, f"{file}#{heading}"
 
 
 def test_every_option_that_is_shown_exists(tuneship):

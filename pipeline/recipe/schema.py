@@ -1,3 +1,5 @@
+"""The keys of a recipe. docs/recipe-reference.md is generated from the docstrings here."""
+
 import difflib
 import re
 import shlex
@@ -102,10 +104,12 @@ def _members(annotation: Any) -> tuple[Any, ...]:
 
 
 class Adapter(Section):
+    """A LoRA adapter to merge into the base."""
+
     path: str
-    """A hub id, an adapter's folder or a trainer's output folder."""
+    """A hub id, an adapter's folder, or a trainer's output folder."""
     weight: float = 1.0
-    """Multiplies this adapter's LoRA update."""
+    """The factor by which this adapter's LoRA update is multiplied."""
 
 
 def _adapter(value: Any) -> Any:
@@ -113,51 +117,70 @@ def _adapter(value: Any) -> Any:
 
 
 class Prebuilt(Section):
+    """A checkpoint that another tool quantized, to check and race like any other candidate."""
+
     name: Name
+    """The candidate's name in the report. It can't be `bf16`."""
     path: str
-    """A checkpoint that AutoAWQ, AutoGPTQ or llm-compressor made from the same fine-tune."""
+    """The hub id or folder of a checkpoint that AutoAWQ, AutoGPTQ or llm-compressor made from the
+    same fine-tune."""
 
 
 class Calibration(Section):
+    """The text on which a quantizer chooses its scales and its rounding."""
+
     samples: PositiveInt = 128
-    """Token windows that the quantizer sees."""
+    """The number of calibration windows. Rows are joined end to end, and cut into windows."""
     length: Annotated[int, Field(ge=16)] = 2048
-    """Tokens in each window."""
+    """The number of tokens in each window, or the model's context if that is shorter."""
     general_share: Share = 0.25
-    """The share of windows filled with general text."""
+    """The share of windows that hold general text instead of your data, so that the quantized model
+    keeps abilities that your data doesn't use."""
     general_data: str | None = None
-    """A file or hub data set of general text. Default: text sampled from the base model."""
+    """A file or hub data set of general text. By default, the base model writes it."""
     kv_scales: bool = False
-    """Calibrate scales for an FP8 KV cache. vLLM then uses one by default."""
+    """Whether to calibrate scales for an FP8 KV cache. vLLM then uses such a cache by default."""
     seed: int = 0
+    """The seed for splitting the data and for sampling general text."""
 
 
 class Quality(Section):
+    """How far a candidate's predictions may drift from those of the merged model."""
+
     max_kl: PositiveFloat = 0.10
-    """Limit on mean KL(tuned, artifact), in nats, on held-out data."""
+    """The limit on the mean KL divergence from the merged model to the candidate, in nats for each
+    token of the held-out rows."""
     min_top1: Share = 0.88
-    """Least share of positions at which both models put the same token first."""
+    """The smallest share of positions at which both models must rank the same token first."""
     min_retention: Annotated[float, Field(le=1)] | None = 0.5
-    """Least 1 - KL(tuned, artifact) / KL(tuned, base). null: report it only."""
+    """The smallest share of the fine-tune's effect that must remain, which is 1 - KL(merged,
+    candidate) / KL(merged, base). With `null`, it is only reported."""
     max_general_kl: PositiveFloat | None = None
-    """Limit on mean KL on general text. null: warn above 0.25."""
+    """The limit on the mean KL divergence on general text. By default there is no limit, and a
+    value above 0.25 gives a warning."""
     samples: PositiveInt = 64
-    """Held-out rows to measure on."""
+    """The number of held-out rows on which drift is measured."""
     length: Annotated[int, Field(ge=16)] = 1024
-    """Tokens kept of each."""
+    """The number of tokens that are measured in each row, from its start."""
     generations: PositiveInt = 16
-    """Held-out prompts that each server must answer as soundly as the reference."""
+    """The number of held-out prompts that each server answers. Its answers must stop about as often
+    as the merged model's, and repeat themselves no more."""
     generation_tokens: Annotated[int, Field(ge=8)] = 256
-    """The token limit of those answers."""
+    """The most tokens that each of those answers may have."""
     repair: bool = True
-    """Keep the most sensitive layers in 16 bits when a 4-bit artifact misses a limit."""
+    """Whether to keep the most sensitive layers in 16 bits when a 4-bit candidate misses a
+    limit."""
 
 
 class Slo(Section):
+    """The service-level objective (SLO): the latency that requests must stay within."""
+
     ttft_ms: PositiveFloat | None = None
-    """Limit on the time to the first token."""
+    """The limit on the time to the first token (TTFT), in milliseconds. By default there is
+    none."""
     tpot_ms: PositiveFloat | None = None
-    """Limit on the mean time for each later token."""
+    """The limit on a request's mean time per output token (TPOT) after the first, in milliseconds.
+    By default there is none."""
     attainment: Annotated[float, Field(gt=0, le=1)] = 0.95
     """The share of requests that must meet every limit."""
 
@@ -170,23 +193,33 @@ PRESETS = {
 
 
 class Workload(Section):
+    """The traffic under which candidates are measured, and what the fastest means."""
+
     preset: Annotated[Literal["chat", "long-documents", "batch"], Lower] | None = None
-    """Typical lengths and streams, for the keys below that are left out."""
+    """Typical values for the lengths and the concurrency. A key that you give overrides its preset
+    value."""
     objective: Annotated[Literal["goodput", "latency", "throughput"], Lower] | None = None
-    """Default: goodput if there is an SLO, else throughput."""
+    """What the winner is best at. `throughput` is output tokens a second, `latency` is the mean
+    time of a request, and `goodput` is the highest request rate that meets the SLO. The default is
+    `goodput` if there is an SLO, and otherwise `throughput`."""
     slo: Slo = Slo()
+    """The latency that requests must stay within."""
     concurrency: PositiveInt | None = None
-    """Streams in the closed-loop probes. Default: 64 on a GPU, 4 on a CPU; 1 for latency."""
+    """The number of requests in flight at once. The default is 64 on a GPU and 4 on a CPU, or 1 for
+    the latency objective."""
     rate: PositiveFloat | None = None
-    """Requests a second. With the latency objective, measure at this rate instead."""
+    """Requests a second, arriving at random, in place of a fixed concurrency. It needs the latency
+    objective."""
     input_tokens: PositiveInt | None = None
-    """Prompt length. Default: the prompts in the data, as they are."""
+    """The length of each prompt. By default, the prompts in the data are sent as they are."""
     output_tokens: Annotated[int, Field(ge=2)] | None = None
-    """Answer length. Default: that of the answers in the data, else 128."""
+    """The length of each answer. The default is that of the answer in the data, or 128 if there is
+    none."""
     prefix_tokens: NonNegativeInt = 0
-    """How many of input_tokens all prompts share, as with a system prompt."""
+    """How many of the `input_tokens` are the same in all prompts, as a system prompt is."""
     trace: str | None = None
-    """A file of recorded requests, each with input_length and output_length in tokens."""
+    """A file of recorded requests, each with an `input_length` and an `output_length` in tokens. It
+    takes the place of a preset and of the token counts."""
 
     @model_validator(mode="before")
     @classmethod
@@ -219,57 +252,77 @@ class Workload(Section):
 
 
 class Target(Section):
+    """The hardware that will serve the model, and on which the race is run."""
+
     gpu: str | None = None
-    """A card's name, `cpu`, or `sm=8.6,memory=48`. Default: this machine's."""
+    """A card's name such as `A10`, a description such as `sm=8.6,memory=48`, or `cpu`. The default
+    is this machine's. For any other, a run prepares the candidates and stops before the race."""
     count: PositiveInt = 1
-    """GPUs that one deployment uses."""
+    """The number of GPUs that one deployment uses."""
     max_memory_gib: PositiveFloat | None = None
-    """Use no more of each GPU than this, in any step."""
+    """The most memory that any step may use on each GPU, in GiB. By default there is no cap."""
 
 
 class PoolTarget(Target):
+    """One of several targets, with the Prefect work pool that measures on it."""
+
     pool: Name
     """The Prefect work pool whose workers have this GPU."""
     workload: Workload | None = None
-    """Default: the recipe's."""
+    """The workload for this target. The default is the recipe's."""
 
 
 class EngineSettings(Section):
+    """How the inference engine is started."""
+
     command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] | None = None
-    """What stands for `vllm`. `{model}` in it becomes the model's folder, for a mount."""
+    """The command to run in place of `vllm`. `{model}` in it becomes the model's folder, for a
+    container's mount. The default is the `vllm` on `PATH`, or else one that tuneship installs."""
     flags: Annotated[Flags, AfterValidator(_flag_names)] = {}
-    """`vllm serve` flags that every candidate gets, and the manifest keeps."""
+    """Flags of `vllm serve`, such as `{max-num-seqs: 128}`. Every candidate gets them, the race
+    never changes them, and the manifest records them."""
     env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
-    """Environment variables. The manifest keeps the values of known tuning settings only."""
+    """Environment variables for the engine. The manifest records the value only for known tuning
+    variables, and otherwise just the name."""
     start_timeout_s: PositiveFloat = 900
+    """How many seconds a server may take to start."""
 
 
 class Tuning(Section):
+    """How much time the race spends on measuring and on trying flags."""
+
     probe_s: PositiveFloat = 3
-    """How long a probe keeps sending requests."""
+    """How many seconds a probe, which is one short measurement, keeps sending requests."""
     rounds: Annotated[int, Field(ge=2)] = 3
-    """Probes of each server in each start."""
+    """The number of probes of a server each time that it is started."""
     starts: PositiveInt = 2
-    """Fresh starts of the finalists and the baseline. A close race gets up to 3 times as many."""
+    """How many times the finalists and the baseline are started afresh, to confirm the winner. A
+    close race gets up to three times as many starts."""
     flags: bool = True
-    """Search flags as well as artifacts. Flags in engine.flags are never changed."""
+    """Whether to try engine flags as well as candidates. Flags in `engine.flags` are never
+    changed."""
     budget_s: PositiveFloat = 1800
-    """After the race has taken this long, it tries no more flags and adds no more starts."""
+    """After this many seconds, the race tries no more flags and adds no extra starts."""
 
 
 class Recipe(Section):
+    """What to ship, on which hardware, and where to publish it."""
+
     version: Literal[1] = 1
-    """The recipe format."""
+    """The version of the recipe format."""
     name: Name
-    """What the model is published and served as."""
+    """The name under which the model is published and served. It may hold letters, digits, `.`, `_`
+    and `-`."""
     base: str
-    """A hub id, optionally with `@revision`, or a folder."""
+    """The base model: a folder, or a hub id with an optional `@revision`."""
     adapters: Annotated[
         tuple[Annotated[Adapter, BeforeValidator(_adapter)], ...], BeforeValidator(_listed)
     ] = ()
-    """None: ship the base as it is."""
+    """The LoRA adapters to merge. Each is a path, or a section with a path and a weight. With none,
+    the base is shipped as it is."""
     data: str | None = None
-    """A file or a hub data set, split into calibration, drift text and benchmark prompts."""
+    """A file or hub data set of your examples. It is split into calibration text and held-out rows,
+    which measure drift and supply the benchmark's prompts. Without it, general text is used."""
     candidates: (
         Annotated[
             tuple[Annotated[SchemeName | Prebuilt, Lower], ...],
@@ -278,25 +331,37 @@ class Recipe(Section):
         ]
         | None
     ) = None
-    """Default: what the plan finds worth trying."""
+    """The versions of the model that may win. Each is a quantization scheme, or a section that
+    names a checkpoint which is already quantized. `bf16` is measured as the baseline even if it is
+    not listed. The default is the schemes that suit the target."""
     format: Annotated[Format, Lower] = "compressed-tensors"
-    """native: the AutoAWQ, AutoGPTQ and vLLM FP8 layouts, for the schemes that have one."""
+    """How quantized weights are stored. `native` means the layouts of AutoAWQ, AutoGPTQ and vLLM's
+    FP8, for the schemes that have one."""
     context_length: PositiveInt | None = None
-    """The context to serve. Past the model's own, YaRN is written into its config."""
+    """The context to serve, in tokens. The default is the model's own, or less if the KV cache
+    can't hold that. For more than the model's own, YaRN rope scaling is written into its config."""
     trust_remote_code: bool = False
-    """Allow Python files that come with the model to run."""
+    """Whether Python files that come with the model may run."""
     ignore: Annotated[tuple[Annotated[str, Lower], ...], BeforeValidator(_listed)] = ()
-    """Rules that are neither reported nor fixed."""
+    """The names of rules that are neither reported nor fixed."""
     calibration: Calibration = Calibration()
+    """The text that the quantizers calibrate on."""
     quality: Quality = Quality()
+    """The limits on drift from the merged model."""
     workload: Workload = Workload()
+    """The traffic to measure under, and the objective."""
     target: Target = Target()
+    """The hardware that will serve the model."""
     targets: tuple[PoolTarget, ...] = ()
-    """In place of target: several, each raced on its own work pool, for one manifest."""
+    """Several targets, in place of `target`. Each is raced on its own Prefect work pool, and one
+    manifest holds all the winners."""
     engine: EngineSettings = EngineSettings()
+    """The engine's command, flags and environment."""
     tuning: Tuning = Tuning()
+    """How much time the race spends."""
     publish: Annotated[tuple[str, ...], BeforeValidator(_listed)] | None = None
-    """Folders, or hf://, mlflow:// and oci:// registries. Default: `registry` in --out."""
+    """The registries to publish to: folders, or `hf://`, `mlflow://` and `oci://` addresses. The
+    default is the folder `registry` in `--out`, and `[]` publishes nothing."""
 
     @model_validator(mode="after")
     def _one_kind_of_target(self) -> Self:
