@@ -5,9 +5,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
+
+from pipeline.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_blocks(page):
+    return page.read_text().split("```")[1::2]
 
 
 def test_the_rules_page_is_current(tuneship):
@@ -26,7 +33,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_option_that_is_shown_exists(tuneship):
-    text = "\n".join(page.read_text() for page in [*PAGES, *(ROOT / "docs/examples").iterdir()])
+    examples = [path.read_text() for path in (ROOT / "docs/examples").iterdir()]
+    text = "\n".join([*examples, *(block for page in PAGES for block in code_blocks(page))])
     shown = {}
     for line in re.findall(r"^[ -]*tuneship (\w.*)", text.replace("\\\n", ""), re.MULTILINE):
         name, *words = shlex.split(line.split(" -- ")[0], comments=True)
@@ -34,6 +42,15 @@ def test_every_option_that_is_shown_exists(tuneship):
     assert len(shown) > 12
     for name, options in shown.items():
         assert options <= set(re.findall(r"--[\w-]+", tuneship(name, "--help").stdout))
+
+
+def test_the_settings_in_the_recipes_page_load():
+    page = ROOT / "docs/recipes.md"
+    blocks = [block[5:] for block in code_blocks(page) if block.startswith("yaml\n")]
+    cells = re.findall(r"^\|[^|]+\| `(\w+: [\[{].*?)` \|", page.read_text(), re.MULTILINE)
+    assert blocks and cells
+    for shown in [*blocks, *cells]:
+        Recipe.model_validate({"name": "model", "base": "base"} | yaml.safe_load(shown))
 
 
 def test_help_imports_nothing_heavy():
