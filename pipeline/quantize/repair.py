@@ -83,7 +83,7 @@ def layers_to_keep(errors: list[float], share: float) -> list[int]:
 def repair_into(
     source: Path,
     artifact: Path,
-    artifact: Artifact,
+    original: Artifact,
     share: float,
     windows: list[Tokens],
     out: Path,
@@ -96,10 +96,10 @@ def repair_into(
     out.mkdir(exist_ok=True)
     restore_layers(Checkpoint(source), Checkpoint(artifact), kept, out)
     found = REPAIRED.found(
-        f"{artifact.scheme} keeps {len(kept)} of {len(errors)} layers in 16 bits: {some(kept, 12)}.",
+        f"{original.scheme} keeps {len(kept)} of {len(errors)} layers in 16 bits: {some(kept, 12)}.",
         layers=kept,
     )
-    seconds = artifact.seconds + time.monotonic() - started
-    return artifact.model_copy(
-        update={"kept_layers": kept, "findings": [*artifact.findings, found], "seconds": seconds}
+    seconds = original.seconds + time.monotonic() - started
+    return original.model_copy(
+        update={"kept_layers": kept, "findings": [*original.findings, found], "seconds": seconds}
     )
