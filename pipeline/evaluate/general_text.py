@@ -17,7 +17,7 @@ from pipeline.record import Record
 from pipeline.runtime import progress
 
 SAMPLE_TOKENS = 256
-# Openings only: what follows is the base model's own.
+# Prompts for sampling, on many subjects and in several languages.
 OPENINGS = (
     *("The history of", "In this tutorial, we", "def ", "Dear", "Researchers have found that"),
     *("Once upon a time", "The court held that", "To make this dish,", "Theorem 1.", "Q: Why"),
@@ -46,7 +46,7 @@ def _general_held_out(quality: Quality) -> int:
 
 
 def sample_general_text(model: Path, tokens: int, seed: int, compute: Compute) -> GeneralText:
-    """Let the base model write. It then calibrates on what it knows, in the languages it knows."""
+    """Text sampled from the base model, so that calibration covers what that model knows."""
     import torch
 
     from pipeline.evaluate.generate import generate, load_writer
@@ -81,7 +81,7 @@ def build_corpus(
     quality: Quality,
     trust_remote_code: bool = False,
 ) -> Corpus:
-    """Without the user's own rows, general text takes their place throughout."""
+    """Calibration windows and held-out rows. With no `own` rows, both are general text."""
     tokenizer = load_tokenizer(model, trust_remote_code)
     longest = Checkpoint(model).config.get("max_position_embeddings", 2048)
     length = min(calibration.length, longest)

@@ -17,14 +17,18 @@ CPU_CACHE_BYTES, GPU_CACHE_BYTES = 2 * GIB, 6 * GIB
 
 
 def _token_bytes(model: Model) -> int:
-    """Of KV cache. It is ten times as much in some models as in others of the same size."""
+    """Bytes of KV cache for one token, which vary tenfold among models of the same size."""
     config = Config(model.config.to_dict())
     heads = config.get("num_hidden_layers", 32) * (config.kv_heads or 32)
     return int(2 * heads * (config.head_dim or 128) * model.dtype.itemsize)
 
 
 def load_writer(folder: Path, prompts: list[list[int]], limit: int, compute: Compute) -> Model:
-    """On a small card weights give way to the cache: each batch has them visit `limit` times."""
+    """Load a model for `generate`, leaving room on the GPU for the KV cache.
+
+    Offloaded layers are copied in at every step of every batch. So on a small GPU it is quicker to
+    offload more of them, and run fewer and larger batches.
+    """
     model, tokens = load_model(folder, compute), len(prompts) * (max(map(len, prompts)) + limit)
     cache = min(GPU_CACHE_BYTES, tokens * _token_bytes(model))
     return place(model, compute, reserve=cache + GIB // 4)
@@ -78,7 +82,10 @@ def generate(
     banned: Sequence[int] = (),
     known: int | None = None,
 ) -> list[list[int]]:
-    """An answer ends with its stop token, if it reached one. Only the first `known` ids appear."""
+    """Up to `limit` new tokens for each prompt, ending with a stop token if one was reached.
+
+    No id in `banned` is generated, nor any from `known` upwards.
+    """
     on_gpu = model.get_input_embeddings().weight.is_cuda
     spare = min(GPU_CACHE_BYTES, room(compute) - WORKSPACE_BYTES) if on_gpu else CPU_CACHE_BYTES
     width = max(map(len, prompts))
