@@ -6,7 +6,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from pipeline.manifest import Profile, load_manifest, write_release
+from pipeline.manifest import DraftSummary, Flag, Profile, Weights, load_manifest, write_release
 from pipeline.runtime.files import digest_files, files_in
 
 FORMAT_1 = Path(__file__).parent / "manifest" / "format-1.json"
@@ -24,6 +24,28 @@ def release_in(folder, seed=0, **profile):
         "profiles": [Profile(**dict(manifest.profiles[0]) | profile)],
     }
     return write_release(manifest.model_copy(update=changes), {"bf16": weights}, folder)
+
+
+def release_with_draft_in(folder):
+    """A model, a draft and an unmerged adapter, whose files have the same names."""
+    plain = release_in(folder.with_name(f"{folder.name} model"))
+    sources, weights = {"bf16": plain.folder / "bf16"}, dict(plain.manifest.weights)
+    summary = DraftSummary(method="eagle3", source="trained", acceptance_length=2.5)
+    for key, role, draft in (("eagle3", "draft", summary), ("lora-acme", "adapter", None)):
+        sources[key] = folder.with_name(f"{folder.name} {key}")
+        sources[key].mkdir()
+        for name in ("model.safetensors", "config.json"):
+            (sources[key] / name).write_text(key)
+        files = digest_files(sources[key], files_in(sources[key]))
+        weights[key] = Weights(
+            role=role, scheme="bf16", format="safetensors", files=files, drift=None, draft=draft
+        )
+    speculation = {"model": "{artifact:draft}", "num_speculative_tokens": 3}
+    flags = [Flag(name="speculative-config", value=speculation, reason="It was faster.")]
+    changes = {"draft": "eagle3", "adapters": {"acme": "lora-acme"}, "flags": flags}
+    profiles = [plain.manifest.profiles[0].model_copy(update=changes)]
+    manifest = plain.manifest.model_copy(update={"weights": weights, "profiles": profiles})
+    return write_release(manifest, sources, folder)
 
 
 def overwrite(path, content):

@@ -15,10 +15,13 @@ FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n((?:.*\n)*?)---[ \t]*(?:\r?\
 
 def _row(manifest: Manifest, profile: Profile) -> dict[str, str]:
     drift, lengths = manifest.weights[profile.weights].drift, profile.lengths
+    engine = {"engine": f"{profile.engine} {profile.engine_version}"}
+    if all(one.engine == "vllm" for one in manifest.profiles):
+        engine = {"vLLM": profile.engine_version}  # as in 0.1, whose card is found by its text
     return {
         "device": f"{profile.machine.count} x {profile.machine.device.name}",
-        "vLLM": profile.vllm,
-        "weights": profile.weights,
+        **engine,
+        "weights": " + ".join(profile.artifacts.values()),
         "tokens in / out": f"{lengths.input_tokens} / {lengths.output_tokens}",
         "measured": str(profile.measured),
         "16-bit, default flags": str(profile.baseline or ""),

@@ -19,7 +19,7 @@ from pipeline.findings import some
 from pipeline.manifest import MANIFEST, Manifest, Release, load_manifest
 from pipeline.registry.card import updated_card
 from pipeline.registry.hub_index import INDEX, Entry, Index, empty_index, parse_index
-from pipeline.registry.hub_layout import README, conflicting_files, places_in_repo
+from pipeline.registry.hub_layout import README, conflicting_files, paths_in_repo
 from pipeline.registry.kind import NotPublished, Registry, Version
 from pipeline.runtime import progress
 from pipeline.runtime.files import FileDigest, digest_file, json_text
@@ -35,12 +35,11 @@ COMMIT_GONE = "its commit is no longer in the repo's history, which was squashed
 class RepoNotVisible(BadInput):
     """The Hub answers alike for a missing and a private repo, so this is not NotPublished."""
 
-    def __init__(self, address: str, logged_in: bool) -> None:
+    def __init__(self, address: str) -> None:
         super().__init__(
             f"{address} doesn't exist, or your token can't see it. Check the name, and the login "
             "with `hf auth whoami`. To log in, run `hf auth login` or set HF_TOKEN."
         )
-        self.logged_in = logged_in
 
 
 @dataclass(frozen=True)
@@ -74,21 +73,20 @@ class Hub(Registry):
                 f"{self.address} takes files of up to {_size(MAX_FILE_BYTES)}, and the release "
                 f"has one of {_size(largest_file)}. Save the model in smaller shards."
             )
+        self.create()
+        self.api.auth_check(self.repo, write=True)
+        self._head()
+
+    def create(self) -> None:
+        """Once the repo exists, a 404 can only mean that the token can't see it."""
         if not get_token():
             raise EnvironmentFailure(
                 f"{self.address} needs a login. Run `hf auth login`, or set HF_TOKEN."
             )
         self.api.create_repo(self.repo, private=True, exist_ok=True)
-        self.api.auth_check(self.repo, write=True)
-        self._head()
 
     def versions(self) -> list[Version]:
-        try:
-            head = self._head()
-        except RepoNotVisible as error:
-            if not error.logged_in:
-                raise
-            return []  # a first publish lists the versions before it creates the repo
+        head = self._head()
         if not head.index.versions:
             return []
         revisions, stored = self._revisions(head), self._stored_large_files()
@@ -112,7 +110,7 @@ class Hub(Registry):
             entry = Entry(
                 label=head.index.next_label(self._commits_by_title()),
                 digest=digest,
-                files=sorted(places_in_repo(release.manifest).values()),
+                files=sorted(paths_in_repo(release.manifest).values()),
                 weights_sha256=sorted(
                     file.sha256 for path, file in files.items() if path.endswith(".safetensors")
                 ),
@@ -131,7 +129,7 @@ class Hub(Registry):
         if not (located := self._locate(label)):
             raise BadInput(f"{self.address}@{label} can't be read: {COMMIT_GONE}.")
         entry, revision = located
-        self._fetch(entry.place_of(path), revision, to)
+        self._fetch(entry.repo_path(path), revision, to)
 
     def point(self, alias: str, label: str) -> None:
         def change(head: Head) -> Change:
@@ -167,7 +165,7 @@ class Hub(Registry):
                 self._fetch(file.path, revision, copy := Path(scratch, "file"))
                 return digest_file(copy) == expected
 
-        return [p for p in files if not is_intact(held.get(entry.place_of(p)), files[p])]
+        return [p for p in files if not is_intact(held.get(entry.repo_path(p)), files[p])]
 
     def restore(self, label: str, release: Release, paths: Sequence[str]) -> None:
         """A version is one commit, so all its files are committed; the Hub asks for those it lacks.
@@ -197,7 +195,7 @@ class Hub(Registry):
             # By status, since the client names a 401 RepositoryNotFoundError over https only.
             if error.response.status_code not in (401, 404):
                 raise
-            raise RepoNotVisible(self.address, error.response.status_code != 401) from None
+            raise RepoNotVisible(self.address) from None
         commit, files = info.sha or "", {file.rfilename for file in info.siblings or ()}
         if INDEX not in files:
             return Head(commit, files, empty_index())
@@ -346,7 +344,7 @@ def _additions(entry: Entry, release: Release) -> list[CommitOperationAdd]:
     return [
         CommitOperationAdd(MANIFEST, release.path),
         *(
-            CommitOperationAdd(entry.place_of(path), release.folder / path)
+            CommitOperationAdd(entry.repo_path(path), release.folder / path)
             for path in release.manifest.files
         ),
     ]

@@ -29,7 +29,7 @@ class Entry(BaseModel):
         """The title of its commit. Unlike the commit's id, it survives a rewritten history."""
         return f"Publish {self.label} ({self.digest[:19]})"
 
-    def place_of(self, path: str) -> str:
+    def repo_path(self, path: str) -> str:
         """The path in the repo of a file of the release."""
         return path if path in self.files else path.rpartition("/")[2]
 

@@ -24,22 +24,25 @@ LOADED_ANYWHERE = ("consolidated*.safetensors", "tekken.json", "tokenizer*.model
 TRAINER_STATE = ("training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*.pth")
 
 
-def places_in_repo(manifest: Manifest) -> dict[str, str]:
+def paths_in_repo(manifest: Manifest) -> dict[str, str]:
     """The path in the repo for each path in the release.
 
-    A lone set of weights lies at the top, where `vllm serve OWNER/MODEL` looks.
+    A release's only model lies at the top, where `vllm serve OWNER/MODEL` looks. Drafts, adapters
+    and the models of a release that has several keep their folders.
     """
-    places = {}
+    models = [key for key, weights in manifest.weights.items() if weights.role == "model"]
+    reserved = {README, MANIFEST, INDEX, *(manifest.weights.keys() - models)}
+    repo_paths = {}
     for path in manifest.files:
-        name = path.partition("/")[2]
-        at_top = len(manifest.weights) == 1 and name not in (README, MANIFEST, INDEX)
-        places[path] = name if at_top else path
-    return places
+        folder, _, name = path.partition("/")
+        at_top = models == [folder] and name not in reserved
+        repo_paths[path] = name if at_top else path
+    return repo_paths
 
 
-def conflicting_files(present: Iterable[str], places: Collection[str]) -> list[str]:
+def conflicting_files(present: Iterable[str], repo_paths: Collection[str]) -> list[str]:
     """The files of the repo that are not the release's, and could be loaded with it."""
-    folders = {*LOADED_FOLDERS, *(place.partition("/")[0] for place in places if "/" in place)}
+    folders = {*LOADED_FOLDERS, *(one.partition("/")[0] for one in repo_paths if "/" in one)}
 
     def is_loaded(path: str) -> bool:
         folder, _, name = path.rpartition("/")
@@ -48,7 +51,7 @@ def conflicting_files(present: Iterable[str], places: Collection[str]) -> list[s
         loaded = _matches(name, LOADED_AT_THE_TOP + LOADED_ANYWHERE)
         return loaded and not _matches(name, TRAINER_STATE)
 
-    return sorted(path for path in present if path not in places and is_loaded(path))
+    return sorted(path for path in present if path not in repo_paths and is_loaded(path))
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -39,6 +39,9 @@ class Registry(ABC):
     def check(self, largest_file: int = 0) -> None:
         """Raise unless a release whose largest file has that many bytes could be added now."""
 
+    def create(self) -> None:  # noqa: B027
+        """Create the model before a publish lists it, if a missing one can't be listed."""
+
     @abstractmethod
     def versions(self) -> list[Version]:
         """Oldest first. An unreadable version, or a deleted one with an alias, has a problem."""
@@ -52,23 +55,24 @@ class Registry(ABC):
         """One file, by its path in the release."""
 
     @abstractmethod
-    def point(self, alias: str, label: str) -> None: ...
+    def point(self, alias: str, label: str) -> None:
+        """Make an alias name that version."""
 
+    @abstractmethod
     def store_signature(self, label: str, signature: bytes) -> None:
         """Add or replace a version's signature, and change nothing else."""
-        raise EnvironmentFailure(f"{self.address} can't store signatures.")
 
+    @abstractmethod
     def signature(self, label: str) -> bytes | None:
         """None if the version is not signed."""
-        return None
 
+    @abstractmethod
     def damaged_files(self, label: str, files: Mapping[str, FileDigest]) -> list[str]:
         """Those of the paths that are missing in the registry, or differ from their digest."""
-        return []
 
+    @abstractmethod
     def restore(self, label: str, release: Release, paths: Sequence[str]) -> None:
         """Upload those files of a version again."""
-        raise EnvironmentFailure(f"{self.address} can't restore files.")
 
     def reference(self, label: str) -> str:
         return f"{self.address}@{label}"

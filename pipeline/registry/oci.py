@@ -76,8 +76,8 @@ class Oci(Registry):
 
     failures = (OSError, ValueError)  # requests' errors are OSErrors
 
-    def __init__(self, place: str) -> None:
-        self.address, self.api = f"oci://{place}", Session(*place.split("/", 1))
+    def __init__(self, location: str) -> None:
+        self.address, self.api = f"oci://{location}", Session(*location.split("/", 1))
         self.blobs, self.images = Blobs(self.api), Images(self.api)
 
     def _refuse_large_layer(self, size: int) -> None:
@@ -131,13 +131,14 @@ class Oci(Registry):
 
     def _tag_release(self, label: str, release: Release, files: Mapping[str, FileDigest]) -> None:
         manifest, created = release.manifest, datetime.now(UTC).isoformat(timespec="microseconds")
-        with suppress(UnreadableImage):  # a version that is written again keeps its place
+        with suppress(UnreadableImage):  # a version that is written again keeps its position
             created = self.images.read(label).annotations.get(CREATED, created)
         layers = [
             _descriptor(_media_type(path), file) | {"annotations": {PATH: path, TITLE: path}}
             for path, file in files.items()
         ]
-        schemes = ",".join(dict.fromkeys(weights.scheme for weights in manifest.weights.values()))
+        models = [weights for weights in manifest.weights.values() if weights.role == "model"]
+        schemes = ",".join(dict.fromkeys(weights.scheme for weights in models))
         config = {
             "descriptor": {"name": manifest.name, "version": label},
             "config": {

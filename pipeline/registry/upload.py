@@ -37,6 +37,7 @@ def add_release(release: Release, registry: Registry, signer: Signer | None = No
     release.verify()
     digest, restored = release.digest, []
     with registry.explained():
+        registry.create()
         same = [one for one in registry.versions() if one.digest == digest]
         if same:
             version = next((one for one in same if not one.problem), same[0])

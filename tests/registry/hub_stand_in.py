@@ -28,6 +28,7 @@ class Hub(ThreadingHTTPServer):
         self.branches = {}  # by repo and name: a list of commits
         self.large = {}  # by sha256: the content of each large file that is stored
         self.pointers = set()  # the sha256 of each file that was ever stored as a large file
+        self.hidden = set()  # repos that exist, and that the token may not see
         self.use_lfs = False  # needs the client's Xet to be off
         self.refused = {}  # by the verb of a route: the status to answer with
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -140,7 +141,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path.endswith("/info/lfs/objects/batch"):
             return self._lfs_batch(json.loads(body))
         repo, verb, rest = ROUTE.fullmatch(path).groups()
-        if not (history := self.server.commits.get(repo)):
+        if repo in self.server.hidden or not (history := self.server.commits.get(repo)):
             return self._reply(404, {}, X_Error_Code="RepoNotFound")
         if verb in self.server.refused:
             return self._reply(self.server.refused[verb], {})

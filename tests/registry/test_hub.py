@@ -11,7 +11,7 @@ from pipeline.registry.card import END, START, updated_card
 from pipeline.registry.hub import Hub
 from pipeline.registry.hub_index import INDEX
 from pipeline.registry.hub_layout import conflicting_files
-from tests.releases import release_in
+from tests.releases import release_in, release_with_draft_in
 
 REPO, ADDRESS, WEIGHTS = "acme/bot", "hf://acme/bot", "bf16/model.safetensors"
 
@@ -42,6 +42,35 @@ def test_a_wrong_token_is_not_taken_for_an_empty_registry(two_published, tmp_pat
     with pytest.raises(BadInput, match="doesn't exist, or your token can't see it") as refusal:
         pull(f"{ADDRESS}@production", tmp_path / "out")
     assert not isinstance(refusal.value, NotPublished)
+
+
+def test_a_hidden_repo_is_not_taken_for_an_empty_one(hub, releases, two_published, tmp_path):
+    hub.hidden.add(REPO)
+    commits = len(hub.commits[REPO])
+    for attempt in (
+        lambda: publish(releases[2].path, ADDRESS),
+        lambda: versions(ADDRESS),
+        lambda: pull(f"{ADDRESS}@production", tmp_path / "out"),
+    ):
+        with pytest.raises(BadInput, match="your token can't see it") as refusal:
+            attempt()
+        assert not isinstance(refusal.value, NotPublished)
+    assert len(hub.commits[REPO]) == commits
+
+
+def test_the_model_lies_at_the_top_and_other_artifacts_in_folders(hub, releases, tmp_path):
+    release = release_with_draft_in(tmp_path / "release")
+    reference = publish(release.path, ADDRESS).reference
+    weights = {name: held for name, held in hub.files(REPO).items() if "safetensors" in name}
+    assert weights == {
+        "model.safetensors": (release.folder / WEIGHTS).read_bytes(),
+        "eagle3/model.safetensors": b"eagle3",
+        "lora-acme/model.safetensors": b"lora-acme",
+    }
+    assert "bf16 + eagle3 + lora-acme" in hub.files(REPO)["README.md"].decode().replace("\\", "")
+    publish(releases[1].path, ADDRESS)
+    assert not [name for name in hub.files(REPO) if "/" in name]
+    assert pull(reference, tmp_path / "out").digest == release.digest
 
 
 def test_files_that_would_load_in_the_releases_place_are_removed(hub, releases, caplog):

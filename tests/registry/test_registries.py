@@ -13,7 +13,7 @@ from pipeline.registry import check_access, promote, publish, pull, release_of, 
 from pipeline.registry.address import for_reference
 from pipeline.runtime.files import digest_file
 from pipeline.runtime.supervised_process import free_port
-from tests.releases import key_pair, overwrite, release_in
+from tests.releases import key_pair, overwrite, release_in, release_with_draft_in
 from tests.servers import dropping
 
 
@@ -22,11 +22,11 @@ def digests(address):
 
 
 def test_publish_promote_roll_back_and_pull(target, tmp_path):
-    place, address = target
-    check_access(place, "colours")
+    destination, address = target
+    check_access(destination, "colours")
     old, new = (release_in(tmp_path / f"r{seed}", seed) for seed in (1, 2))
-    first, second = publish(old.path, place), publish(new.path, place)
-    again = publish(old.path, place)
+    first, second = publish(old.path, destination), publish(new.path, destination)
+    again = publish(old.path, destination)
     assert (again.reference, again.new) == (first.reference, False)
     assert digests(address) == [old.digest, new.digest]
 
@@ -38,6 +38,16 @@ def test_publish_promote_roll_back_and_pull(target, tmp_path):
     assert (pulled.digest, release_of(address).digest) == (old.digest, new.digest)
     with pytest.raises(BadInput, match=r"has no staging. It has .*production"):
         pull(f"{address}@staging", tmp_path / "other")
+
+
+def test_a_draft_and_an_adapter_travel_with_the_model(target, tmp_path):
+    release = release_with_draft_in(tmp_path / "release")
+    reference = publish(release.path, target[0]).reference
+    promote(reference, "production")
+    pulled = pull(f"{target[1]}@production", tmp_path / "pulled")
+    assert pulled.manifest == release.manifest
+    for path in release.manifest.files:
+        assert (pulled.folder / path).read_bytes() == (release.folder / path).read_bytes()
 
 
 def test_publishers_at_once_lose_nothing(target, tmp_path):
@@ -56,7 +66,7 @@ def test_one_release_from_two_publishers_at_once_is_one_version(target, tmp_path
 
 
 def test_an_interrupted_upload_shows_no_version_and_resumes(target, tmp_path):
-    place, address = target
+    destination, address = target
     release = release_in(tmp_path / "release", seed=99)
     weights, registry = release.folder / "bf16/model.safetensors", for_reference(address)[0]
     hidden = weights.rename(tmp_path / "hidden")
@@ -64,7 +74,10 @@ def test_an_interrupted_upload_shows_no_version_and_resumes(target, tmp_path):
         registry.add(release)
     assert digests(address) == []
     hidden.rename(weights)
-    assert pull(publish(release.path, place).reference, tmp_path / "out").digest == release.digest
+    assert (
+        pull(publish(release.path, destination).reference, tmp_path / "out").digest
+        == release.digest
+    )
 
 
 def test_a_changed_file_is_neither_published_nor_pulled(tmp_path):
@@ -104,17 +117,17 @@ def test_oci_holds_the_modelpack_layout(oci_server, tmp_path):
 
 
 def test_oci_takes_dockers_login(locked_oci_server, tmp_path, tuneship):
-    release, place = release_in(tmp_path / "release"), f"oci://{locked_oci_server}/acme/bot"
+    release, destination = release_in(tmp_path / "release"), f"oci://{locked_oci_server}/acme/bot"
 
     def publishing(login, code):
         auths = {locked_oci_server: {"auth": base64.b64encode(login).decode()}}
         (tmp_path / "config.json").write_text(json.dumps({"auths": auths}))
         env = os.environ | {"DOCKER_CONFIG": str(tmp_path)}
-        return tuneship("publish", release.path, place, code=code, env=env)
+        return tuneship("publish", release.path, destination, code=code, env=env)
 
     refusal = publishing(b"ali:open barley", 4).stderr
     assert "docker login" in refusal and "barley" not in refusal
-    assert place in publishing(b"ali:open sesame", 0).stdout
+    assert destination in publishing(b"ali:open sesame", 0).stdout
 
 
 def test_a_dropped_connection_loses_nothing(oci_server, tmp_path):
