@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.apart import measure
+from benchmarks.timing import measure
 
 LIBRARIES = ["peft", "transformers.models.qwen2.modeling_qwen2"]
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks.apart import measure
+from benchmarks.timing import measure
 from pipeline.checkpoint.compute import Compute
 from pipeline.runtime.subprocesses import TORCH_ENV
 

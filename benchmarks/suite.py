@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from pipeline.engines.vllm.metrics import watching
-
 from pipeline.errors import TuneshipError
 from pipeline.manifest.serve import serve
 from pipeline.registry import release_of
@@ -26,6 +24,7 @@ from pipeline.report import RunReport
 from pipeline.report.page import reasons
 from pipeline.report.table import legend, result_table
 from pipeline.runtime.hardware import GIB, free_bytes, this_machine
+from pipeline.runtime.polling import polling
 
 RECIPE = Path(__file__).with_name("seven-b.yaml")
 FLOWS = {
@@ -60,7 +59,7 @@ def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
     settings = [f"--set={one}" for one in (f"name={name}", *inputs, *FLOWS[name], *given.set)]
     words = ["pipeline", "run", RECIPE, "--json", "--out", given.out / "artifacts", *settings]
     device = this_machine().device
-    with watching(partial(free_bytes, device), free := [free_bytes(device)], 1):
+    with polling(partial(free_bytes, device), free := [free_bytes(device)], 1):
         document = "\n".join(printed(given, *words, check=False))
     yield f"Peak on the {device.name}: {(free[0] - min(free)) / GIB:.1f} GiB"
     if error := json.loads(document or '{"error": "See progress.log."}').get("error"):
@@ -98,7 +97,7 @@ def agreement(given: argparse.Namespace) -> Iterator[str]:
     with serve(release, given.out / "agreement-vllm.log", port=0) as server:
         yield from printed(
             given,
-            *("benchmarks.agreement", server.endpoint.url, given.folder / "base", "--waves=5"),
+            *("benchmarks.load_generator", server.endpoint.url, given.folder / "base", "--waves=5"),
             f"--input-tokens={lengths.input_tokens}",
             f"--output-tokens={lengths.output_tokens}",
         )
@@ -107,7 +106,7 @@ def agreement(given: argparse.Namespace) -> Iterator[str]:
 def gate(given: argparse.Namespace) -> Iterator[str]:
     """Prefill takes longer with each layer on any host. Decoding hides behind a slow CPU."""
     load = ("--input-tokens=8000", "--output-tokens=2", "--probe-s=0.1")
-    return printed(given, "benchmarks.gate", given.folder / "base", *load)
+    return printed(given, "benchmarks.gate_verdicts", given.folder / "base", *load)
 
 
 PARTS: dict[str, Part] = {name: partial(flow, name) for name in FLOWS} | {

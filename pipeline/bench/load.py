@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count
 
 import aiohttp
 
@@ -162,12 +162,22 @@ def closed_loop(
     return _probe(endpoint, requests, seed, drive)
 
 
+def arrival_times(rate: float, seconds: float, seed: int) -> list[float]:
+    """Poisson arrivals, given their number.
+
+    One seed gives one pattern of gaps: a higher rate plays it faster, and a longer probe plays
+    more of it. So servers meet the same bursts, whatever their speed.
+    """
+    chance, number = random.Random(seed), max(1, round(rate * seconds))
+    *times, end = accumulate(chance.expovariate(1) for _ in range(number + 1))
+    return [one / end * number / rate for one in times]
+
+
 def open_loop(
     endpoint: Endpoint, requests: Sequence[Request], rate: float, seconds: float, seed: int = 0
 ) -> Probe:
-    """Poisson arrivals, given their number. Latency counts from when a request was due."""
-    chance, number = random.Random(seed), max(1, round(rate * seconds))
-    arrivals = sorted(chance.random() * number / rate for _ in range(number))
+    """Poisson arrivals. Latency counts from when a request was due."""
+    arrivals = arrival_times(rate, seconds, seed)
 
     async def drive(sender: _Sender) -> float:
         async with asyncio.TaskGroup() as group:

@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from pipeline.bench.measure import Measurement
-from pipeline.bench.stats import CONFIDENCE, Estimate
+from pipeline.bench.measurement import Measurement
+from pipeline.bench.stats import CONFIDENCE, Estimate, t_interval
 from pipeline.recipe import Slo
 
 # Two or three starts can agree by luck, so their spread is pooled with that of this many
@@ -23,16 +23,13 @@ def error_between_starts(logs: Sequence[float], servers: int = 1) -> tuple[float
     return math.sqrt(squares / freedom / len(logs)), freedom
 
 
-def over_starts(scores: Sequence[float]) -> Estimate:
+def over_starts(scores: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
     """The geometric mean, so that the ratio of two such figures is their mean gain."""
-    from scipy.special import stdtrit
-
     if min(scores) <= 0:
         return Estimate(value=statistics.fmean(scores))
-    error, freedom = error_between_starts([math.log(one) for one in scores])
-    reach = math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * error)
-    mean = statistics.geometric_mean(scores)
-    return Estimate(value=mean, low=mean / reach, high=mean * reach)
+    logs = [math.log(one) for one in scores]
+    interval = t_interval(statistics.fmean(logs), *error_between_starts(logs), confidence)
+    return Estimate(**{key: math.exp(value) for key, value in interval})
 
 
 def combine_starts(starts: Sequence[Measurement], slo: Slo) -> Measurement:

@@ -1,10 +1,12 @@
 """Figures from probes, with how far each can be trusted."""
 
-import bisect
 import math
 import statistics
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
+
+import numpy
 
 from pipeline.bench.load import Probe, Sample
 from pipeline.engines.metrics import ServerSide
@@ -52,37 +54,37 @@ class Figures(Record):
     gpu_busy: float | None = None  # the share of the time in which the GPU ran a kernel
     rounds: list[dict[str, float]] = []
 
-    def with_metric(self, name: str, values: Sequence[float]) -> "Figures":
-        rounds = [one | {name: value} for one, value in zip(self.rounds, values, strict=True)]
-        return self.model_copy(update={"rounds": rounds})
+
+def t_interval(mean: float, error: float, freedom: float, confidence: float) -> Estimate:
+    from scipy.special import stdtrit
+
+    reach = float(stdtrit(freedom, (1 + confidence) / 2)) * error
+    return Estimate(value=mean, low=mean - reach, high=mean + reach)
 
 
 def over_rounds(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
-    from scipy.special import stdtrit
-
     mean = statistics.fmean(values)
     if len(values) < 2:
         return Estimate(value=mean)
     error = statistics.stdev(values) / math.sqrt(len(values))
-    reach = float(stdtrit(len(values) - 1, (1 + confidence) / 2)) * error
-    return Estimate(value=mean, low=mean - reach, high=mean + reach)
+    return t_interval(mean, error, len(values) - 1, confidence)
+
+
+@cache
+def _bounding_ranks(size: int, share: float) -> tuple[int, int]:
+    from scipy.stats import binom
+
+    low, high = binom.interval(CONFIDENCE, size, share)
+    return int(low), int(high)
 
 
 def percentile(ordered: Sequence[float], share: float) -> Estimate:
     """The interval lies between two order statistics, so it assumes no distribution."""
-    from scipy.special import bdtr
-
-    size, tail = len(ordered), (1 - CONFIDENCE) / 2
-    below, part = divmod(share * (size - 1), 1)
-    pair = ordered[int(below) : int(below) + 2]
-    low, high = (
-        bisect.bisect_left(range(size + 1), level, key=lambda rank: bdtr(rank, size, share))
-        for level in (tail, 1 - tail)
-    )
+    low, high = _bounding_ranks(len(ordered), share)
     return Estimate(
-        value=pair[0] + part * (pair[-1] - pair[0]),
+        value=float(numpy.quantile(ordered, share)),
         low=ordered[low - 1] if low > 0 else None,
-        high=ordered[high] if high < size else None,
+        high=ordered[high] if high < len(ordered) else None,
     )
 
 

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from pipeline.bench.load import Probe
 from pipeline.findings import Finding, Rule
 from pipeline.runtime import progress
 from pipeline.runtime.hardware import is_throttled
 from pipeline.runtime.polling import polling
+
+T = TypeVar("T")
 
 THROTTLED = Rule(
     "gpu-throttled",
@@ -29,7 +31,7 @@ class Throttle:
     lost_seconds: float = 0.0
     gave_up: bool = False
 
-    def retry_if_throttled(self, probe: Callable[[], Probe]) -> Probe:
+    def retry_if_throttled(self, probe: Callable[[], T]) -> T:
         while True:
             started, seen = time.monotonic(), list[bool]()
             with polling(is_throttled, seen, GLANCE_SECONDS):

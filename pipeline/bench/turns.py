@@ -10,8 +10,6 @@ from pipeline.errors import EnvironmentFailure
 T = TypeVar("T")
 Turns = Generator[None, None, T]  # yields between probes
 
-LOOKS = (1, 2, 4)  # a close comparison is judged after these multiples of its rounds
-
 
 def finish(turns: Turns[T]) -> T:
     while True:

@@ -21,9 +21,8 @@ def _show_benchmark(result: "Benchmark") -> None:
 
     measured, figures = result.measured, result.measured.figures
     load = f"{figures.rate:.3g} requests/s" if figures.rate else f"{figures.streams} streams"
-    tables.say(
-        f"{measured.objective}: {measured}" + ", outside the SLO" * (not measured.meets_slo), "bold"
-    )
+    missed = "" if measured.meets_slo else ", outside the SLO"
+    tables.say(f"{measured.objective}: {measured}{missed}", "bold")
     tables.say(
         f"{figures.requests} requests at {load}, {result.lengths.input_tokens} tokens in and "
         f"{result.lengths.output_tokens} out: {number(figures.tokens_per_s.value)} tokens/s\n"
@@ -55,6 +54,8 @@ def _show_benchmark(result: "Benchmark") -> None:
             f"{side.preemptions} preemptions"
             + (f"; KV cache {side.kv_use:.0%} full." if side.kv_use is not None else ".")
         )
+    if figures.gpu_busy is not None:
+        tables.say(f"The GPU was busy for {figures.gpu_busy:.0%} of the time.")
     tables.findings(result.findings)
 
 

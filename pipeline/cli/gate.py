@@ -43,7 +43,9 @@ def gate(
     ] = False,
     rounds: Annotated[
         int,
-        Option(min=2, help="Rounds to measure. A close verdict takes up to four times as many."),
+        Option(
+            min=2, help="Rounds on each start of the servers. A close verdict takes more starts."
+        ),
     ] = 8,
     probe_s: ProbeSeconds = 3,
     junit: Annotated[Path | None, Option(help="Write JUnit XML to this file.")] = None,
@@ -55,6 +57,10 @@ def gate(
         str | None, Option(help="Gate one profile. Default: all, or with --measure this GPU's.")
     ] = None,
     engine: Engine = None,
+    baseline_engine: Annotated[
+        str | None,
+        Option(help="With --measure: the command that runs the baseline. Default: --engine."),
+    ] = None,
     trust: Trust = False,
     verify: Verify = None,
 ) -> Reply:
@@ -74,6 +80,7 @@ def gate(
         profile=profile,
         promote_to=promote,
         engine=words(engine),
+        baseline_engine=None if baseline_engine is None else words(baseline_engine) or [],
         trust=trust,
         verify=verify,
     )

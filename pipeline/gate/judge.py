@@ -1,4 +1,4 @@
-"""Limits and comparisons. Intervals are over rounds, as requests in one round are correlated."""
+"""Limits and comparisons. Evidence is counted in starts and rounds, and never in requests."""
 
 import math
 import re
@@ -9,14 +9,20 @@ from typing import Literal
 from pydantic import Field
 
 from pipeline.bench.measure import Measurement
+from pipeline.bench.starts import over_starts
 from pipeline.bench.stats import Estimate, over_rounds
 from pipeline.errors import BadInput, Inconclusive, Rejected
+from pipeline.gate.intervals import (
+    CONFIDENCE,
+    LOOK_CONFIDENCE,
+    difference_over_rounds,
+    difference_over_starts,
+    sequential,
+)
 from pipeline.record import Record
 
-TrialResult = Literal["pass", "fail", "inconclusive"]
+Outcome = Literal["pass", "fail", "inconclusive"]
 
-CONFIDENCE = 0.9  # each side of the interval is a one-sided 95% bound
-LOOK_CONFIDENCE = 0.96  # for each look at growing evidence, so that all three keep that bound
 SPEED = re.compile(r"(ttft|tpot|e2e)\.(mean|p50|p95|p99)|throughput|goodput")
 DRIFT = ("kl", "top1")
 HIGHER_IS_BETTER = ("throughput", "goodput")
@@ -25,9 +31,9 @@ OBJECTIVES = {"throughput": "throughput", "latency": "e2e.mean", "goodput": "goo
 
 class Check(Record):
     name: str
-    outcome: TrialResult
+    outcome: Outcome
     detail: str
-    too_close: bool = Field(default=False, exclude=True)  # more rounds may decide it
+    too_close: bool = Field(default=False, exclude=True)  # another start may decide it
 
 
 class Regression(Record):
@@ -42,7 +48,7 @@ class Regression(Record):
 
 
 class Gate(Record):
-    outcome: TrialResult
+    outcome: Outcome
     evidence: Literal["recorded", "measured"]
     checks: list[Check]
     notes: list[str] = []
@@ -64,7 +70,7 @@ class Gate(Record):
         ]
 
 
-def overall(checks: Iterable[Check]) -> TrialResult:
+def overall(checks: Iterable[Check]) -> Outcome:
     outcomes = {check.outcome for check in checks}
     return "fail" if "fail" in outcomes else "pass" if outcomes == {"pass"} else "inconclusive"
 
@@ -74,11 +80,19 @@ def refuse_unknown_metrics(names: Iterable[str], drift: bool) -> None:
         if not SPEED.fullmatch(name) and not (drift and name in DRIFT):
             raise BadInput(
                 f"There is no metric {name!r} here. Use ttft, tpot or e2e with .mean, .p50, .p95 "
-                f"or .p99 (in ms), throughput or goodput{', kl or top1' * drift}."
+                f"or .p99 (in ms), throughput or goodput{', kl or top1' if drift else ''}."
             )
 
 
-def _rounds(measured: Measurement, metric: str) -> list[float] | None:
+def _starts(measured: Measurement, metric: str) -> list[float] | None:
+    """Only the objective is recorded for each start, and format 1 has no starts."""
+    is_recorded = metric == OBJECTIVES[measured.objective] and measured.starts
+    return measured.starts if is_recorded and min(measured.starts) > 0 else None
+
+
+def _rounds(measured: Measurement, metric: str, live: bool) -> list[float] | None:
+    if metric == "goodput":  # format 1's rounds were all at one rate, and are not goodputs
+        return measured.rounds if live and measured.objective == metric else None
     values = [one.get(metric) for one in measured.figures.rounds]
     return [v for v in values if v is not None] if len(values) > 1 and None not in values else None
 
@@ -120,11 +134,21 @@ def shown(estimate: Estimate, form: str) -> str:
     return f"{estimate.value:{form}} ({low} to {high})"
 
 
+def _logs(values: Sequence[float]) -> list[float]:
+    return [math.log(value) for value in values]
+
+
 def within_limit(metric: str, limit: float, measured: Measurement, live: bool) -> Check:
-    """A limit on speed. `live` evidence may be judged again with more rounds."""
+    """A limit on speed. `live` evidence may be judged again after another start."""
     at_least = metric in HIGHER_IS_BETTER
     name = f"{metric} {'>=' if at_least else '<='} {limit:g}"
-    if rounds := _rounds(measured, metric):
+    rounds = _rounds(measured, metric, live)
+    if live and rounds and min(rounds) > 0:
+        logs = sequential(_logs(rounds), len(measured.starts) or 1, servers=1)
+        estimate = Estimate(**{key: math.exp(value) for key, value in logs})
+    elif starts := _starts(measured, metric):
+        estimate = over_starts(starts, CONFIDENCE)
+    elif rounds:
         estimate = over_rounds(rounds, LOOK_CONFIDENCE if live else CONFIDENCE)
     elif metric == "goodput":
         estimate = _goodput(measured)
@@ -133,44 +157,36 @@ def within_limit(metric: str, limit: float, measured: Measurement, live: bool) -
     return check_interval(name, estimate, limit, at_least, shown(estimate, ".5g"))
 
 
-def log_ratio(ours: Sequence[float], theirs: Sequence[float], paired: bool) -> Estimate:
-    """Rounds that took turns are compared in pairs, and others by Welch's interval."""
-    from scipy.special import stdtrit
-
-    a, b = ([math.log(value) for value in values] for values in (ours, theirs))
-    if paired:  # a server that holds no rate has fewer rounds
-        return over_rounds([x - y for x, y in zip(a, b, strict=False)], LOOK_CONFIDENCE)
-    gap, spreads = (
-        statistics.fmean(a) - statistics.fmean(b),
-        [statistics.variance(v) / len(v) for v in (a, b)],
-    )
-    if not (total := sum(spreads)):
-        return Estimate(value=gap, low=gap, high=gap)
-    freedom = total**2 / (spreads[0] ** 2 / (len(a) - 1) + spreads[1] ** 2 / (len(b) - 1))
-    reach = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(total)
-    return Estimate(value=gap, low=gap - reach, high=gap + reach)
-
-
 def against_baseline(
     metric: str, ours: Measurement, theirs: Measurement, tolerance: float, paired: bool
 ) -> Check:
+    """A comparison. `paired` measurements took turns, round by round, on the same starts."""
     name, at_least = f"{metric} within {tolerance:.0%} of the baseline", metric in HIGHER_IS_BETTER
-    # Recorded goodput is a bracket, compared with the rate that the baseline is known to sustain.
-    if metric == "goodput" and not (paired and ours.meets_slo and theirs.meets_slo):
+    a, b = _starts(ours, metric), _starts(theirs, metric)
+    if not paired and a and b:
+        ratio = difference_over_starts(_logs(a), _logs(b))
+    elif metric == "goodput" and not (
+        paired and _goodput(ours).value and ours.meets_slo and theirs.meets_slo
+    ):
+        # Format 1 has a bracket, whose value is the rate that the baseline is known to sustain.
         found, known = _goodput(ours), _goodput(theirs).value
         detail = f"{shown(found, '.4g')} against {known:.4g} requests/s"
         return check_interval(name, found, (1 - tolerance) * known, True, detail)
-    if ours.figures.rate != theirs.figures.rate:
+    elif ours.figures.rate != theirs.figures.rate:
         raise BadInput(
             f"Each was measured at its own goodput, so their {metric} can't be compared. Give it "
             "a --limit."
         )
-    if not (a := _rounds(ours, metric)) or not (b := _rounds(theirs, metric)):
+    elif not (a := _rounds(ours, metric, paired)) or not (b := _rounds(theirs, metric, paired)):
         return _too_few(name, metric, theirs if a else ours)
-    if min(*a, *b) <= 0:  # as tpot is, where whole answers arrive in one chunk
+    elif min(*a, *b) <= 0:  # as tpot is, where whole answers arrive in one chunk
         detail = f"{metric} was 0 in some rounds, so it has no ratio. Give it a --limit."
         return Check(name=name, outcome="inconclusive", detail=detail)
-    ratio = log_ratio(a, b, paired)
+    elif paired:
+        logs = [math.log(x / y) for x, y in zip(a, b, strict=True)]
+        ratio = sequential(logs, len(ours.starts) or 1, servers=2, resolution=tolerance)
+    else:
+        ratio = difference_over_rounds(_logs(a), _logs(b))
     change = Estimate(**{key: math.expm1(value) for key, value in ratio})
     detail = f"{statistics.fmean(a):.5g} against {statistics.fmean(b):.5g}: {shown(change, '+.1%')}"
     return check_interval(name, change, -tolerance if at_least else tolerance, at_least, detail)

@@ -1,12 +1,15 @@
 """Measuring releases again, side by side on this machine and never from a cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 
-from pipeline.bench.measure import Benchmarker, Measurement, streams_for, warm_up
-from pipeline.bench.requests import synthetic_requests
+from pipeline.bench.load import Probe
+from pipeline.bench.measure import Benchmarker, Measurement, streams_for
+from pipeline.bench.requests import Request, synthetic_requests
+from pipeline.bench.stats import over_rounds
 from pipeline.bench.throttle import Throttle
-from pipeline.bench.turns import LOOKS, Turns, take_turns
+from pipeline.bench.turns import Turns, take_turns
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.shape import shape_of
 from pipeline.engines.launch import LaunchSpec
@@ -15,15 +18,25 @@ from pipeline.engines.server import Server, server_log, start_servers
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.gate.baseline import reading_baseline
 from pipeline.gate.judge import Check, overall
+from pipeline.gate.profile import ProfileGate
 from pipeline.manifest import Profile, Release
-from pipeline.manifest.serve import launch_of
-from pipeline.recipe import Tuning
+from pipeline.manifest.serve import differences, launch_of
+from pipeline.recipe import Tuning, Workload
 from pipeline.runtime import progress
 from pipeline.runtime.device_lock import exclusive_use
 from pipeline.runtime.hardware import GIB, Device, free_bytes, this_machine
 from pipeline.search.sharing import ample_pool
 
-Contender = tuple[Release, Profile]
+MOST_STARTS = 8
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A release to measure, and its engine's command if the user named one."""
+
+    release: Release
+    profile: Profile
+    command: Sequence[str] | None
 
 
 def _side_by_side(
@@ -60,65 +73,130 @@ def _side_by_side(
     return shared
 
 
-@contextmanager
-def running(
-    contenders: Sequence[Contender], engine: Sequence[str] | None, trust: bool
-) -> Iterator[list[Server]]:
-    machine, profiles = this_machine(), [profile for _, profile in contenders]
-    if (theirs := profiles[0].machine.device.name) != machine.device.name:
-        raise BadInput(f"The manifest is for the {theirs}, and this is the {machine.device.name}.")
-    launches = [launch_of(*contenders[0], trust)]
-    with reading_baseline():
-        launches += [launch_of(*baseline, trust) for baseline in contenders[1:]]
-    found = engine_named(launches[0].engine).find(engine, machine)
-    with exclusive_use(machine.device) as busy, ExitStack() as stack:
-        if busy:
-            progress.log.warning("%s, which adds noise.", busy)
-        if len(launches) > 1 and not machine.device.is_cpu:
-            launches = _side_by_side(launches, profiles, machine.device)
-        with progress.stage(f"start {found.title}"):
-            starting = start_servers([(found, launch, server_log("gate")) for launch in launches])
-            servers = stack.enter_context(starting)
-        yield servers
+@dataclass(frozen=True)
+class Comparison:
+    """How each server is measured. All get the release's workload, and the same arrivals."""
 
+    requests: Sequence[Request]
+    workload: Workload
+    tuning: Tuning
+    streams: int
+    known: Measurement | None = None  # a recorded result, where a goodput search starts
+    throttle: Throttle | None = None
 
-def meters_for(
-    contenders: Sequence[Contender], servers: Sequence[Server], tuning: Tuning, throttle: Throttle
-) -> list[Benchmarker]:
-    """All get the first one's workload."""
-    profile = contenders[0][1]
-    sizes = [
-        Checkpoint(release.folder / own.weights).config.get("vocab_size", 0)
-        for release, own in contenders
-    ]
-    requests = synthetic_requests(profile.lengths, min(sizes))
-    streams = streams_for(profile.workload, profile.machine.device.is_cpu)
-    return [
-        Benchmarker(server.endpoint, requests, profile.workload, tuning, streams, throttle=throttle)
-        for server in servers
-    ]
+    def _benchmarker(self, server: Server, workload: Workload, start: int) -> Benchmarker:
+        return Benchmarker(
+            server.endpoint,
+            self.requests,
+            workload,
+            self.tuning,
+            self.streams,
+            seed=start,
+            throttle=self.throttle,
+            expected=self.known,
+        )
 
-
-def _rounds(meter: Benchmarker, known: Measurement | None, look: int) -> Turns[Measurement]:
-    if look == LOOKS[0]:
-        warm_up(meter.endpoint, meter.requests, meter.streams)
+    def measure(self, server: Server, start: int) -> Turns[tuple[Measurement, list[Probe]]]:
+        benchmarker = self._benchmarker(server, self.workload, start)
+        benchmarker.warm_up()
         yield
-    if known and known.objective == "goodput":
-        return (yield from meter.goodput_by_round(known, look))
-    return (yield from meter.fixed_load(None, look))
+        measured = yield from benchmarker.measure(self.tuning.rounds)
+        if measured.objective == "goodput" and self.known and (rate := self.known.figures.rate):
+            # Each search ends at its own rate, and latencies compare only under one load.
+            fixed = self.workload.model_copy(update={"objective": "latency", "rate": rate})
+            at_rate = yield from self._benchmarker(server, fixed, start).measure(self.tuning.rounds)
+            measured = measured.model_copy(update={"figures": at_rate.figures})
+        return measured, benchmarker.probes
+
+
+def _pooled(starts: Sequence[Measurement]) -> Measurement:
+    """One server's starts as one measurement, which has every metric's rounds from all of them."""
+    rounds = [score for one in starts for score in one.rounds]
+    by_metric = [figures for one in starts for figures in one.figures.rounds]
+    requests = sum(one.figures.requests for one in starts)
+    return starts[0].model_copy(
+        update={
+            "score": over_rounds(rounds),
+            "meets_slo": all(one.meets_slo for one in starts),
+            "starts": [one.score.value for one in starts],
+            "rounds": rounds,
+            "figures": starts[0].figures.model_copy(
+                update={"rounds": by_metric, "requests": requests}
+            ),
+        }
+    )
 
 
 def until_decided(
-    servers: Sequence[Server],
-    meters: Sequence[Benchmarker],
-    judge: Callable[[list[Measurement]], list[Check]],
-    known: Measurement | None = None,
+    start: Callable[[], AbstractContextManager[Sequence[Server]]],
+    comparison: Comparison,
+    judge: Callable[[list[Measurement], list[Probe]], list[Check]],
 ) -> tuple[list[Check], list[Measurement]]:
-    """Rounds are added while they may change the verdict. Goodput is sought from `known`'s."""
-    with progress.stage("measure"):
-        for look in LOOKS:
-            results = take_turns(servers, [_rounds(meter, known, look) for meter in meters])
-            checks = judge(results)
-            if overall(checks) == "fail" or not any(check.too_close for check in checks):
-                break
+    """Starts the servers afresh for as long as that may change the verdict.
+
+    `judge` gets each server's measurement so far, and the first one's probes.
+    """
+    starts, probes = list[list[Measurement]](), list[Probe]()
+    for number in range(MOST_STARTS):
+        with start() as servers, progress.stage(f"measure, start {number + 1}"):
+            found = take_turns(servers, [comparison.measure(one, number) for one in servers])
+        starts.append([measured for measured, _ in found])
+        probes += found[0][1]
+        results = [_pooled(own) for own in zip(*starts, strict=True)]
+        checks = judge(results, probes)
+        if overall(checks) == "fail" or not any(check.too_close for check in checks):
+            break
     return checks, results
+
+
+def remeasure(
+    judge: ProfileGate, contenders: Sequence[Contender], tuning: Tuning, trust: bool
+) -> tuple[list[Check], list[Measurement], list[str]]:
+    """Measures the release, and its baseline if it has one. Gives checks, results and notes."""
+    machine, profile = this_machine(), judge.profile
+    device, profiles = machine.device, [one.profile for one in contenders]
+    if (theirs := profile.machine.device.name) != device.name:
+        raise BadInput(f"The manifest is for the {theirs}, and this is the {device.name}.")
+    launches = [launch_of(contenders[0].release, profile, trust)]
+    with reading_baseline():
+        launches += [launch_of(one.release, one.profile, trust) for one in contenders[1:]]
+    engines = [
+        engine_named(launch.engine).find(one.command, machine, launch.env, launch.flags)
+        for one, launch in zip(contenders, launches, strict=True)
+    ]
+    notes = [
+        f"{role}: {difference}"
+        for role, own, engine in zip(("Release", "Baseline"), profiles, engines, strict=False)
+        for difference in differences(own, machine, engine)
+    ]
+    if len({str(engine) for engine in engines}) > 1:
+        notes.append(f"The release ran on {engines[0]}, and the baseline on {engines[1]}.")
+
+    vocabulary = min(Checkpoint(one.model).config.get("vocab_size", 0) for one in launches)
+    throttle = Throttle()
+    comparison = Comparison(
+        synthetic_requests(profile.lengths, vocabulary),
+        profile.workload,
+        tuning,
+        streams_for(profile.workload, device.is_cpu),
+        known=profiles[-1].measured,  # the baseline's, where there is one
+        throttle=throttle,
+    )
+
+    @contextmanager
+    def start() -> Iterator[list[Server]]:
+        logged = [(*pair, server_log("gate")) for pair in zip(engines, launches, strict=True)]
+        with ExitStack() as stack:
+            with progress.stage(f"start {engines[0].title}"):
+                servers = stack.enter_context(start_servers(logged))
+            yield servers
+
+    with exclusive_use(device) as busy:
+        if busy:
+            progress.log.warning("%s, which adds noise.", busy)
+        if len(launches) > 1 and not device.is_cpu:
+            launches = _side_by_side(launches, profiles, device)
+        checks, results = until_decided(start, comparison, judge.checks)
+    starts = len(results[0].starts)
+    took = f"It took {len(results[0].rounds)} rounds, on {starts} of at most {MOST_STARTS} starts."
+    return checks, results, [took, *notes, *(finding.message for finding in throttle.findings)]

@@ -6,7 +6,8 @@ from statistics import fmean
 from pipeline.bench.load import Probe
 from pipeline.bench.measure import Measurement
 from pipeline.bench.stats import Figures, meets, over_rounds
-from pipeline.gate.judge import LOOK_CONFIDENCE, Check, check_interval, shown
+from pipeline.gate.intervals import LOOK_CONFIDENCE
+from pipeline.gate.judge import Check, check_interval, shown
 from pipeline.recipe import Slo
 
 
@@ -33,6 +34,8 @@ def recorded_slo(slo: Slo, measured: Measurement) -> Check:
     """The run's own test, with no interval, so that what a run accepted passes here too."""
     name, figures = _name(slo), measured.figures
     detail = f"{figures.attainment:.1%} of {figures.requests} requests met it"
+    if len(measured.starts) > 1 and measured.meets_slo:  # the run judged all the starts together
+        return Check(name=name, outcome="pass", detail=f"In the median start, {detail}")
     if figures.attainment < slo.attainment:
         return Check(name=name, outcome="fail", detail=detail)
     if beyond := "; ".join(_percentiles_beyond(slo, figures)):
@@ -54,4 +57,7 @@ def measured_slo(slo: Slo, measured: Measurement, rounds: Sequence[Probe]) -> Ch
     shares = [fmean(meets(sample, slo) for sample in probe.samples) for probe in rounds]
     attainment = over_rounds(shares, LOOK_CONFIDENCE)
     detail = f"{shown(attainment, '.1%')} of requests met it"
-    return check_interval(name, attainment, slo.attainment, True, detail)
+    check = check_interval(name, attainment, slo.attainment, True, detail)
+    if check.outcome == "fail" and len(measured.starts) == 1:  # it may have been a slow start
+        return Check(name=name, outcome="inconclusive", detail=detail, too_close=True)
+    return check

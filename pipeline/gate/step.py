@@ -3,15 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pipeline.bench.measure import Measurement
-from pipeline.bench.throttle import Throttle
 from pipeline.errors import BadInput, Rejected
 from pipeline.gate.baseline import find_baseline, pinned, reading_baseline
 from pipeline.gate.comparable import counterpart
 from pipeline.gate.drift import drift_notes
 from pipeline.gate.judge import DRIFT, Check, Gate, Regression, overall, refuse_unknown_metrics
 from pipeline.gate.profile import ProfileGate
-from pipeline.gate.remeasure import meters_for, running, until_decided
+from pipeline.gate.remeasure import Contender, remeasure
 from pipeline.manifest import Manifest
 from pipeline.recipe import Tuning
 from pipeline.registry import manifest_of, promote, release_of
@@ -34,31 +32,6 @@ def _baseline_manifest(baseline: str, verify: str | Path | None) -> Manifest:
     return manifest_of(baseline, verify=verify) if verify else manifest
 
 
-def _measure(
-    judge: ProfileGate,
-    release: str,
-    baseline: str | None,
-    tuning: Tuning,
-    engine: Sequence[str] | None,
-    trust: bool,
-    verify: str | Path | None,
-) -> tuple[list[Check], list[Measurement], list[str]]:
-    """Measures one profile and its baseline here. Returns the checks, the results and notes."""
-    contenders = [(release_of(release, verify=verify), judge.profile)]
-    if baseline and judge.baseline:
-        with reading_baseline():
-            contenders.append((release_of(baseline, verify=verify), judge.baseline[1]))
-    throttle = Throttle()
-    known = contenders[-1][1].measured  # the baseline's, where there is one
-    with running(contenders, engine, trust) as servers:
-        meters = meters_for(contenders, servers, tuning, throttle)
-        checks, results = until_decided(
-            servers, meters, lambda results: judge.checks(results, meters[0].probes), known
-        )
-    notes = [f"It took {len(results[-1].rounds)} rounds."]
-    return checks, results, notes + [finding.message for finding in throttle.findings]
-
-
 def gate(
     manifest: str | Path,
     *,
@@ -74,12 +47,14 @@ def gate(
     engine: Sequence[str] | None = None,
     trust: bool = False,
     verify: str | Path | None = None,
+    baseline_engine: Sequence[str] | None = None,
 ) -> Gate:
     """Pass or fail a release on its limits, its baseline, and its own SLO and drift.
 
     `compare` adds metrics to the objective's. On a pass, the alias `promote_to` moves in the
     release's registry, or in the baseline's if `manifest` is a path. `verify` is a public key that
-    must have signed both the release and the baseline.
+    must have signed both the release and the baseline. With `measure`, `engine` is the command
+    that runs both, unless `baseline_engine` names another for the baseline.
     """
     limits = limits or {}
     refuse_unknown_metrics(limits, drift=True)
@@ -89,6 +64,8 @@ def gate(
         raise BadInput("tolerance is a share from 0 to 1, rounds at least 2, and probe_s above 0.")
     if not limits and not baseline:
         raise BadInput("Give a limit or a baseline: there is nothing to compare the release with.")
+    if baseline_engine is not None and not (baseline_engine and measure and baseline):
+        raise BadInput("--baseline-engine needs a command, with --measure and a --baseline to run.")
     if promote_to:
         refuse_bad_alias(promote_to)
 
@@ -116,7 +93,12 @@ def gate(
         judge = ProfileGate((ours, own), other, limits, compare, tolerance, live=measure)
         if measure:
             tuning = Tuning(rounds=rounds, probe_s=probe_s)
-            found, results, said = _measure(judge, release, against, tuning, engine, trust, verify)
+            contenders = [Contender(release_of(release, verify=verify), own, engine)]
+            if against and other:
+                with reading_baseline():
+                    old = release_of(against, verify=verify)
+                contenders.append(Contender(old, other[1], baseline_engine or engine))
+            found, results, said = remeasure(judge, contenders, tuning, trust)
             notes += said
         else:
             results = [own.measured, other[1].measured] if other else [own.measured]

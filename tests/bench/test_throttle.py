@@ -1,12 +1,13 @@
 """A GPU that is held down for a while. NVML is a stand-in, which gives an H200's real readings."""
 
 import time
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
-from pipeline.bench import measure, throttle
+from pipeline.bench import measure, prober, throttle
 from pipeline.bench.load import Probe, Sample
 from pipeline.bench.turns import finish
 from pipeline.engines.client import Endpoint
@@ -48,12 +49,14 @@ def measured(card, monkeypatch):
             card.reading = IDLE
             return Probe([Sample(0, [took / 2, took], 2)], took, took, 0)
 
-        monkeypatch.setattr(measure, "closed_loop", probe)
-        monkeypatch.setattr(measure, "read_counters", lambda _: {})
+        monkeypatch.setattr(prober, "closed_loop", probe)
+        monkeypatch.setattr(prober, "read_counters", lambda _: {})
         monkeypatch.setattr(throttle, "GLANCE_SECONDS", 0.01)
         watch, workload = throttle.Throttle(), Workload(objective="latency")
-        meter = measure.Benchmarker(Endpoint("", ""), [], workload, Tuning(), 1, throttle=watch)
-        return finish(meter.fixed_load(None)).rounds, [one.rule for one in watch.findings]
+        benchmarker = measure.Benchmarker(
+            Endpoint("", ""), [], workload, Tuning(), 1, throttle=watch
+        )
+        return finish(benchmarker.measure(3)).rounds, [one.rule for one in watch.findings]
 
     return run
 
@@ -71,3 +74,19 @@ def test_a_throttled_probe_is_repeated(measured):
 def test_a_card_that_stays_slow_is_measured_with_a_warning(measured, monkeypatch):
     monkeypatch.setattr(throttle, "PATIENCE_SECONDS", 0.1)
     assert measured([HELD_DOWN] * 4) == ([800] * 3, ["gpu-throttled"])
+
+
+@pytest.mark.parametrize(("is_local", "busy"), [(True, pytest.approx(0.6)), (False, None)])
+def test_the_busy_share_skips_stale_readings_and_other_machines(is_local, busy, monkeypatch):
+    @contextmanager
+    def polling(read, seen, _seconds):
+        seen += [value for _ in range(5) if (value := read()) is not None]
+        yield
+
+    monkeypatch.setattr(prober, "polling", polling)
+    monkeypatch.setattr(prober, "gpu_busy_share", iter([0, 0.1, 0.3, 0.5, 0.7]).__next__)
+    monkeypatch.setattr(prober, "read_counters", lambda _: {})
+    monkeypatch.setattr(prober, "closed_loop", lambda *_: Probe([Sample(0, [1], 1)], 1, 1, 0))
+    watch = throttle.Throttle() if is_local else None
+    benchmarker = measure.Benchmarker(None, [], Workload(), Tuning(), 1, throttle=watch)
+    assert finish(benchmarker.measure(1)).figures.gpu_busy == busy

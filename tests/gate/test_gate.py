@@ -115,6 +115,8 @@ def test_the_statistics_under_two_percent_noise(speed, outcome):
     def noisy(mean):
         return measured([dice.gauss(mean, 0.02 * mean) for _ in range(8)])
 
-    found = [against_baseline("throughput", noisy(speed), noisy(1), 0.05, True) for _ in range(100)]
+    found = [
+        against_baseline("throughput", noisy(speed), noisy(1), 0.05, False) for _ in range(100)
+    ]
     outcomes = [one.outcome for one in found]
     assert outcomes.count(outcome) >= 95 and set(outcomes) <= {outcome, "inconclusive"}

@@ -1,6 +1,6 @@
-"""Holds tuneship's load generator against `vllm bench serve`, in turns on one running server.
+"""Compares tuneship's load generator with `vllm bench serve`, in turns on one running server.
 
-python -m benchmarks.agreement URL MODEL_FOLDER [--streams 64] [--input-tokens 1024]
+python -m benchmarks.load_generator URL MODEL_FOLDER [--streams 64] [--input-tokens 1024]
 """
 
 import argparse
@@ -16,16 +16,16 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from pipeline.engines.vllm.metrics import read_counters
-
 from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import over_rounds, summarize
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.client import Endpoint
+from pipeline.engines.metrics import read_metrics
 from pipeline.recipe import Slo, Workload
-from pipeline.runtime.device_lock import sole_use
+from pipeline.runtime.device_lock import exclusive_use
+from pipeline.runtime.hardware import this_machine
 from pipeline.search.single_server import UNKNOWN_CONTEXT
 
 CLIENTS_OWN = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms")
@@ -83,10 +83,10 @@ def ours(endpoint: Endpoint, requests: list[Request], streams: int, seconds: flo
 
 def watched(endpoint: Endpoint, client: Callable[[], Turn]) -> Turn:
     """With the server's own view, which tells a difference of clocks from one of load."""
-    before, figures, after = read_counters(endpoint), client(), read_counters(endpoint)
+    before, figures, after = read_metrics(endpoint), client(), read_metrics(endpoint)
 
     def grew(name: str) -> float:
-        return after[name] - before[name]
+        return after[f"vllm:{name}"] - before[f"vllm:{name}"]
 
     requests = grew("time_to_first_token_seconds_count")
     return figures | {
@@ -102,7 +102,7 @@ def rounds(given: argparse.Namespace, endpoint: Endpoint) -> Iterator[tuple[Turn
     requests, seconds = build_requests(workload, text, UNKNOWN_CONTEXT), 0.0
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         clients = list(pool.map(partial(prepared, given, endpoint, stack), range(given.rounds)))
-        stack.enter_context(sole_use())
+        stack.enter_context(exclusive_use(this_machine().device))
         warm_up(endpoint, requests, given.streams)
         for at, theirs in enumerate(clients):
             if at % 2:

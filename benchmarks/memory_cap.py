@@ -1,6 +1,6 @@
 """Runs the steps that hold a whole model, each under a cap on GPU memory.
 
-python -m benchmarks.capped FOLDER TUNED ARTIFACT ROWS [--max-memory-gib 16] [--step NAME]...
+python -m benchmarks.memory_cap FOLDER TUNED ARTIFACT ROWS [--max-memory-gib 16] [--step NAME]...
 
 FOLDER comes from benchmarks.shape, TUNED is its merge, and ARTIFACT is that quantized.
 """
@@ -10,7 +10,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.apart import measure
+from benchmarks.timing import measure
 from pipeline.checkpoint.compute import Compute
 from pipeline.data.reading import read_examples
 from pipeline.evaluate.drift import measure_drift

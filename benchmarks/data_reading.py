@@ -1,6 +1,6 @@
 """Times reading and splitting a data file of 50,000 rows, and of ten times as many.
 
-python -m benchmarks.reading ROWS
+python -m benchmarks.data_reading ROWS
 
 ROWS is JSON Lines whose values are text. Its rows are repeated, each time with another number.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 
-from benchmarks.apart import measure
+from benchmarks.timing import measure
 from pipeline.data.corpus import BENCH_PROMPTS, split
 from pipeline.data.reading import read_examples
 

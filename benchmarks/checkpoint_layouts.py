@@ -1,6 +1,6 @@
-"""Serves each layout in real vLLM, and holds its logprobs and answers against the model's own.
+"""Serves each layout in real vLLM, and compares its logprobs and answers with the model's own.
 
-python -m benchmarks.layouts MODEL ROWS [awq:native fp8:compressed-tensors:kv ...]
+python -m benchmarks.checkpoint_layouts MODEL ROWS [awq:native fp8:compressed-tensors:kv ...]
 """
 
 import argparse
@@ -11,8 +11,9 @@ from pathlib import Path
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.data.reading import read_examples
-from pipeline.engines.server import Launch, Server
-from pipeline.engines.vllm.find import find_engine
+from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.lookup import DEFAULT_ENGINE
+from pipeline.engines.server import server_log, start_servers
 from pipeline.errors import TuneshipError
 from pipeline.evaluate.general_text import build_corpus
 from pipeline.evaluate.served_drift import measure_served, record_reference
@@ -21,8 +22,6 @@ from pipeline.quantize import Job, quantize_into
 from pipeline.quantize.export import restore_layers
 from pipeline.recipe import Calibration, Quality
 from pipeline.runtime.hardware import GIB, this_machine
-from pipeline.search.sharing import sharing_flags
-from pipeline.search.single_server import server_log
 
 # After the format: "kv" adds KV scales, and "mixed" keeps two layers in 16 bits, as a repair does.
 LAYOUTS = (
@@ -34,17 +33,19 @@ LAYOUTS = (
 def prove(given: argparse.Namespace, scratch: Path) -> None:
     machine, source, quality = this_machine(), Checkpoint(given.model), Quality()
     quality = quality.model_copy(update={"generation_tokens": 128})
-    settings, engine = Calibration(samples=16, length=512), find_engine(None, machine)
+    settings, engine = Calibration(samples=16, length=512), DEFAULT_ENGINE.find(None, machine)
     corpus = build_corpus(given.model, read_examples(given.rows), [], settings, quality)
     reference = record_reference(given.model, corpus, quality, Compute())
     flags = {"enforce-eager": True}
-    flags |= {} if machine.device.is_cpu else sharing_flags(0, GIB, machine.device)
+    flags |= {} if machine.device.is_cpu else engine.sharing_flags(0, GIB, machine.device)
 
     def serve(name: str, folder: Path, planned: list[str]) -> None:
-        launch = Launch(folder, "model", flags, {"VLLM_CPU_KVCACHE_SPACE": "1"})
+        launch = LaunchSpec(
+            engine.name, "model", {MODEL: folder}, flags, {"VLLM_CPU_KVCACHE_SPACE": "1"}
+        )
         try:
-            with Server(engine, launch, server_log("layouts")) as server:
-                kernels = server.wait_ready(600).kernels
+            with start_servers([(engine, launch, server_log("layouts"))]) as (server,):
+                kernels = server.startup.kernels
                 drift = measure_served(server.endpoint, reference)
             print(f"{name}: on {kernels}, planned {planned}; {drift}", flush=True)
         except TuneshipError as error:

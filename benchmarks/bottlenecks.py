@@ -1,6 +1,6 @@
 """Shows what limits throughput under each set of flags: the GPU, the engine or the API server.
 
-    python -m benchmarks.limits MODEL "MODEL stream-interval=4 kv-cache-dtype=fp8" ...
+    python -m benchmarks.bottlenecks MODEL "MODEL stream-interval=4 kv-cache-dtype=fp8" ...
 
 The servers start together on one GPU, and take turns under load.
 """
@@ -12,17 +12,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
-import pynvml
-from pipeline.engines.vllm.metrics import read_counters, watching
 
 from benchmarks.servers import started
 from pipeline.bench.load import closed_loop
 from pipeline.bench.measure import warm_up
 from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import summarize
+from pipeline.engines.metrics import read_metrics
 from pipeline.engines.server import Server
 from pipeline.recipe import Slo, Workload
-from pipeline.runtime.hardware import this_machine
+from pipeline.runtime.hardware import gpu_busy_share
+from pipeline.runtime.polling import polling
 from pipeline.search.single_server import UNKNOWN_CONTEXT
 
 STREAMS = 64
@@ -37,15 +37,14 @@ def _cpu_seconds(server: Server) -> tuple[float, float]:
 
 
 def probe(server: Server, requests: Sequence[Request], seconds: float) -> str:
-    before, counters, busy = _cpu_seconds(server), read_counters(server.endpoint), list[int]()
-    gpu = None if this_machine().device.is_cpu else pynvml.nvmlDeviceGetHandleByIndex(0)
-    with watching(lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu if gpu else 0, busy, 0.2):
+    before, counters, busy = _cpu_seconds(server), read_metrics(server.endpoint), list[float]()
+    with polling(gpu_busy_share, busy, 0.2):
         result = closed_loop(server.endpoint, requests, STREAMS, seconds)
-    name = "iteration_tokens_total_count"
+    name = "vllm:iteration_tokens_total_count"
     front, engine = (
         (b - a) / result.seconds for a, b in zip(before, _cpu_seconds(server), strict=True)
     )
-    steps = read_counters(server.endpoint).get(name, 0) - counters.get(name, 0)
+    steps = read_metrics(server.endpoint).get(name, 0) - counters.get(name, 0)
     figures = summarize([result], Slo())
     assert figures.itl and figures.ttft and figures.tpot, figures.first_failure
     chunks = sum(len(sample.chunks) for sample in result.samples)
@@ -53,7 +52,7 @@ def probe(server: Server, requests: Sequence[Request], seconds: float) -> str:
         f"{figures.tokens_per_s.value:,.0f} tokens/s, TTFT {figures.ttft.p50.value:.0f} ms, "
         f"TPOT {figures.tpot.p50.value:.2f} ms, {steps * STREAMS / figures.requests:.0f} steps a "
         f"wave, {sum(sample.tokens for sample in result.samples) / chunks:.2f} tokens a chunk "
-        f"every {figures.itl.p50.value:.2f} ms. Busy: GPU {statistics.fmean(busy):.0f}%, "
+        f"every {figures.itl.p50.value:.2f} ms. Busy: GPU {statistics.fmean(busy or [0]):.0%}, "
         f"engine {engine:.0%}, API server {front:.0%}, client {result.client_load:.0%}"
     )
 

@@ -1,26 +1,29 @@
 """Counts the measuring gate's verdicts on a model against itself, and against a slower one.
 
-    python -m benchmarks.gate MODEL [FLAG=VALUE]... [--added-layers 4]
+    python -m benchmarks.gate_verdicts MODEL [FLAG=VALUE]... [--added-layers 4]
 
 Only MODEL's config and tokenizer are read: vLLM makes up the weights. The slower model has more
-layers. Two starts of one model differ a little, so several copies run, and the pairs rotate.
+layers. Two starts of one model differ a little, so several copies run, and the next pair of them
+stands for each fresh start. The slower model starts only once, so its own luck never averages out.
 """
 
 import argparse
 import statistics
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import cycle, permutations
 from pathlib import Path
 
 from benchmarks.servers import started
-from pipeline.bench.measure import Benchmarker, Measurement
+from pipeline.bench.measure import Measurement
 from pipeline.bench.requests import build_requests, random_text
 from pipeline.bench.throttle import Throttle
 from pipeline.checkpoint.folder import CONFIG, Checkpoint, copy_into
 from pipeline.engines.server import Server
 from pipeline.gate.judge import OBJECTIVES, Check, against_baseline
-from pipeline.gate.remeasure import until_decided
+from pipeline.gate.remeasure import Comparison, until_decided
 from pipeline.gate.step import PROBE_SECONDS, ROUNDS, TOLERANCE
 from pipeline.recipe import Tuning, Workload
 from pipeline.runtime.files import write_json
@@ -38,7 +41,7 @@ def deepened(model: Checkpoint, layers: int, folder: Path) -> Path:
     return folder
 
 
-def judge(results: list[Measurement]) -> list[Check]:
+def judge(results: list[Measurement], _probes: object) -> list[Check]:
     new, old = results
     return [against_baseline(OBJECTIVES[new.objective], new, old, TOLERANCE, paired=True)]
 
@@ -54,14 +57,10 @@ def count(given: argparse.Namespace, scratch: Path) -> None:
     setups = [(folder, ["load-format=dummy", *given.flags]) for folder in folders]
     verdicts: dict[str, list[tuple[str, float]]] = {name: [] for name in SCHEDULE}
 
-    def compare(name: str, pair: tuple[Server, ...]) -> None:
-        throttle = Throttle()
-        meters = [
-            Benchmarker(one.endpoint, requests, workload, tuning, 1, throttle=throttle)
-            for one in pair
-        ]
-        (check,), (new, old) = until_decided(pair, meters, judge)
-        print(f"{name}: {check.outcome}, {check.detail}, {len(new.rounds)} rounds", flush=True)
+    def compare(name: str, pairs: Iterator[tuple[Server, ...]]) -> None:
+        comparison = Comparison(requests, workload, tuning, 1, throttle=Throttle())
+        (check,), (new, old) = until_decided(lambda: nullcontext(next(pairs)), comparison, judge)
+        print(f"{name}: {check.outcome}, {check.detail}, {len(new.starts)} starts", flush=True)
         verdicts[name].append((check.outcome, old.merit / new.merit - 1))
 
     with started(setups, workload, requests) as (slower, *copies):
@@ -70,7 +69,7 @@ def count(given: argparse.Namespace, scratch: Path) -> None:
             "slower": cycle((slower, copy) for copy in copies),
         }
         for name in SCHEDULE:
-            compare(name, next(pairs[name]))
+            compare(name, pairs[name])
         for name, results in verdicts.items():
             outcomes, slowdowns = zip(*results, strict=True)
             print(f"All of {name}: {dict(Counter(outcomes))}, {statistics.fmean(slowdowns):+.1%}")
