@@ -72,14 +72,17 @@ def lasting_rate(server):
 
 
 @pytest.mark.parametrize("prefill", [0.015, 0.025])
-def test_goodput_is_near_the_rate_that_lasts_and_takes_about_two_probes_a_round(prefill):
+@pytest.mark.parametrize(("probe_s", "most_bias"), [(3, 0.11), (30, 0.02)])
+def test_goodput_is_near_the_rate_that_lasts_and_takes_about_two_probes_a_round(
+    prefill, probe_s, most_bias
+):
+    """A probe starts on an idle server, so short ones flatter it."""
     server = batching(prefill)
     first, truth = measure(server), lasting_rate(server)
-    later = [measure(server, seed=seed, expected=first) for seed in range(1, 11)]
+    later = [measure(server, probe_s=probe_s, seed=seed, expected=first) for seed in range(1, 11)]
     shares = [one.score.value / truth for one in later]
     probes = statistics.fmean(len(one.curve) / 3 for one in later)
-    print(statistics.fmean(shares), statistics.stdev(shares), probes, len(first.curve))
-    assert statistics.fmean(shares) == pytest.approx(1, abs=0.06)
+    assert statistics.fmean(shares) == pytest.approx(1, abs=most_bias)
     assert statistics.stdev(shares) < 0.04 and probes < 2.5
     for one in later:
         assert one.meets_slo and len(one.rounds) == len(one.figures.rounds) == 3

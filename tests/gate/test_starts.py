@@ -41,7 +41,6 @@ def verdicts(slowdown, times=200, metric="throughput"):
         )
         outcomes[check.outcome] += 1 / times
         starts.append(len(new.starts))
-    print(slowdown, dict(outcomes), fmean(starts))
     return outcomes, fmean(starts)
 
 
