@@ -22,6 +22,7 @@ from pipeline.bench.requests import Request, build_requests, random_text
 from pipeline.bench.stats import over_rounds, summarize
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.client import Endpoint
+from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.engines.metrics import read_metrics
 from pipeline.recipe import Slo, Workload
 from pipeline.runtime.device_lock import exclusive_use
@@ -118,7 +119,7 @@ def rounds(given: argparse.Namespace, endpoint: Endpoint) -> Iterator[tuple[Turn
 def compare(given: argparse.Namespace) -> None:
     served = json.loads(Endpoint(given.url, "").request("/v1/models"))["data"][0]["id"]
     pairs = []
-    for own, other in rounds(given, Endpoint(given.url, served)):
+    for own, other in rounds(given, Endpoint(given.url, served, dialect=DEFAULT_ENGINE.dialect)):
         pairs.append((own, other))
         both = (f"{name} {own[name]:.4g}/{other[name]:.4g}" for name in ("completed", *METRICS))
         print(f"Round {len(pairs)}:", ", ".join(both), flush=True)

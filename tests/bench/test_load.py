@@ -12,6 +12,7 @@ from pipeline.bench import load
 from pipeline.bench.requests import Request
 from pipeline.bench.stats import percentile, summarize
 from pipeline.engines.client import Endpoint
+from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.recipe import Slo
 
 REQUESTS = [Request(prompt=[5, 6], output_tokens=2)]
@@ -33,7 +34,9 @@ def answering():
 
     def start(events, delay=0):
         script.update(events=events, delay=delay)
-        return Endpoint(f"http://127.0.0.1:{server.server_port}", "model"), heard
+        return Endpoint(
+            f"http://127.0.0.1:{server.server_port}", "model", dialect=DEFAULT_ENGINE.dialect
+        ), heard
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -23,7 +23,9 @@ def releases(folder, workload, **recorded):
 
 
 @pytest.mark.parametrize(("token_ms", "outcome", "code"), [(100, "pass", 0), (130, "fail", 1)])
-def test_an_engine_upgrade_passes_only_if_it_is_as_fast(token_ms, outcome, code, tmp_path, tuneship):
+def test_an_engine_upgrade_passes_only_if_it_is_as_fast(
+    token_ms, outcome, code, tmp_path, tuneship
+):
     new, old = releases(tmp_path, Workload(objective="latency"))
     upgraded = stand_in(tmp_path / "upgraded", {"": {"token_ms": token_ms}})
     current = stand_in(tmp_path / "current", {"": {"token_ms": 100}})
