@@ -53,6 +53,11 @@ def test_the_settings_in_the_recipes_page_load():
         Recipe.model_validate({"name": "model", "base": "base"} | yaml.safe_load(shown))
 
 
+def test_every_benchmark_that_is_named_exists():
+    named = set(re.findall(r"-m benchmarks\.(\w+)", "\n".join(page.read_text() for page in PAGES)))
+    assert named and named <= {path.stem for path in (ROOT / "benchmarks").glob("*.py")}
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "pipeline", "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
