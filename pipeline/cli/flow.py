@@ -49,7 +49,7 @@ def _show_run(report: "RunReport") -> None:
     tables.say(f"\n{headline(report)}.", "bold red" if report.exit_code else "bold green")
     tables.say("\n".join(reasons(report)))
     for one in report.published:
-        tables.say(f"Published: {one.reference}" + " (unchanged)" * (not one.new))
+        tables.say(f"Published: {one.reference}{'' if one.new else ' (unchanged)'}")
     tables.say(f"Report: {report.report}")
     if report.next_command:
         tables.say(f"Next: {report.next_command}")
@@ -102,7 +102,7 @@ def init(
             raise BadInput("Give --base, --adapter or both.")
         base = own_base(fetch_adapter(Adapter(path=adapter[0])))
     stem = re.sub(r"[^a-z0-9.]+", "-", Path(base).name.lower()).strip("-.")[:80] or "model"
-    write_recipe(out, name or stem + "-tuned" * bool(adapter), base, adapter or [], data)
+    write_recipe(out, name or (f"{stem}-tuned" if adapter else stem), base, adapter or [], data)
     return Reply({"recipe": str(out)}, lambda: say(f"Wrote {out}. Next: tuneship run {out}"))
 
 

@@ -12,7 +12,7 @@ from pipeline.runtime import progress
 from pipeline.runtime.files import digest_of, write_text
 
 
-def only_once(out: Path, key: object, carry_out: Callable[[], RunReport]) -> RunReport:
+def only_once(out: Path, key: object, run: Callable[[], RunReport]) -> RunReport:
     """A repeat waits for the first run, and does the work only if that one failed."""
     (folder := out / "triggers").mkdir(parents=True, exist_ok=True)
     record = folder / f"{digest_of(key)[:24]}.json"
@@ -25,6 +25,6 @@ def only_once(out: Path, key: object, carry_out: Callable[[], RunReport]) -> Run
             else:
                 get_run_logger().info("This event has had its run: %s", report.report)
                 return report
-        report = carry_out()
+        report = run()
         write_text(record, report.model_dump_json())
         return report

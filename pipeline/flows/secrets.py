@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
 
+from pipeline.errors import BadInput
 from pipeline.manifest import environment
 from pipeline.recipe import Recipe
 from pipeline.redaction import redact, redact_document
@@ -54,8 +55,22 @@ def withhold_values(recipe: Recipe) -> None:
         )
 
 
+def for_workers(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's keys as a deployment's parameter, which Prefect stores and shows.
+
+    A worker takes each withheld value from its own environment.
+    """
+    command = list(recipe["engine"]["command"] or ())
+    if [*map(redact, command)] != command:
+        raise BadInput(
+            "engine.command holds a value that may be a secret, and Prefect would store it. Move "
+            "it to engine.env, and set it in the environment of each worker."
+        )
+    return public_recipe(recipe)
+
+
 def redact_log_files(folder: Path) -> None:
-    """vLLM logs its flags, and a failing library may log a variable's value."""
+    """An engine logs its flags, and a failing library may log a variable's value."""
     for log in folder.glob("*.log"):
         text = log.read_bytes().decode(errors="surrogateescape")
         if (redacted := redact(text)) != text:

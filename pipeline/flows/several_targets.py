@@ -1,7 +1,6 @@
 """Several targets: each races on a worker of its own pool, and all share the output folder."""
 
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,13 @@ from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 
 from pipeline.errors import BadInput, EnvironmentFailure, Rejected
-from pipeline.flows.tasks import as_task
+from pipeline.flows.secrets import for_workers
+from pipeline.flows.tasks import submit
 from pipeline.manifest import Release, open_release
 from pipeline.recipe import Recipe
 from pipeline.report import RunReport
-from pipeline.steps.finish import RELEASE, keep_release
 from pipeline.steps.join import join
+from pipeline.steps.release import RELEASE, keep_release
 from pipeline.steps.run import Run
 
 FLOW = "tuneship"
@@ -33,7 +33,7 @@ def _on_pool(run: Run, at: int, fresh: bool) -> RunReport:
         "publish": [],
     }
     name = f"{run.folder.name}-{at + 1}"
-    parameters = {"recipe": own, "out": str(run.out), "fresh": fresh, "run_name": name}
+    parameters = {"recipe": for_workers(own), "out": str(run.out), "fresh": fresh, "run_name": name}
     record = run.folder.with_name(name) / "report.json"
     record.unlink(missing_ok=True)  # an earlier run of the same name must not answer for this one
     try:
@@ -64,8 +64,7 @@ def several_targets(run: Run, fresh: bool) -> Release:
     """A release serves every target, or is not made."""
     targets = run.recipe.targets
     futures = [
-        as_task(f"pool {one.pool}", partial(_on_pool, run, at, fresh)).submit()
-        for at, one in enumerate(targets)
+        submit(f"pool {one.pool}", _on_pool, run, at, fresh) for at, one in enumerate(targets)
     ]
     reports = [future.result() for future in futures]
     why = "\n".join(

@@ -10,21 +10,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput, TuneshipError, crashes_logged
 from pipeline.flows.once import only_once
+from pipeline.flows.secrets import redacting_flow
 from pipeline.flows.server import prefect_server, require_own_server
 from pipeline.flows.several_targets import FLOW, several_targets
-from pipeline.flows.single_target import one_target
-from pipeline.flows.tasks import as_task, recorded
+from pipeline.flows.single_target import single_target
+from pipeline.flows.tasks import as_task, call, recorded
 from pipeline.recipe import load_recipe
 from pipeline.report import RunReport
-from pipeline.steps import finish, inputs
+from pipeline.steps.preflight import check_registries, refuse_bad_recipe, registries
+from pipeline.steps.publish import publish_to, record_prepared, record_success
 from pipeline.steps.run import Run
-from pipeline.steps.target import locate
+from pipeline.steps.target import resolve_target
 
 THREADS = 64  # they mostly wait; memory decides what runs at once
 
@@ -33,20 +34,22 @@ def _new_name() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
 
 
-def _carry_out(run: Run, fresh: bool, again: Sequence[str]) -> None:
-    inputs.refuse_at_once(run.recipe)
-    if run.place.is_here or run.recipe.targets:
-        as_task("check the registries", partial(inputs.check_registries, run))()
-    release = several_targets(run, fresh) if run.recipe.targets else one_target(run, fresh, again)
-    if release:
-        if not inputs.registries(run):  # publishing makes this check itself
-            as_task("verify the release", release.verify)()
-        for target in inputs.registries(run):
-            as_task("publish", partial(finish.publish_to, run, release, target), retried=True)()
-        finish.conclude(run, release)
+def _run_steps(run: Run, fresh: bool, arguments: Sequence[str]) -> None:
+    refuse_bad_recipe(run.recipe)
+    if run.target.is_here or run.recipe.targets:
+        call("check the registries", check_registries, run)
+    release = several_targets(run, fresh) if run.recipe.targets else single_target(run, fresh)
+    if not release:
+        record_prepared(run, arguments)
+        return
+    if not registries(run):  # publishing makes this check itself
+        call("verify the release", release.verify)
+    for target in registries(run):
+        as_task("publish", partial(publish_to, run, release, target), retried=True)()
+    record_success(run, release)
 
 
-@flow(name=FLOW, task_runner=ThreadPoolTaskRunner(THREADS), persist_result=False)
+@redacting_flow(name=FLOW, task_runner=ThreadPoolTaskRunner(THREADS), persist_result=False)
 def ship(
     recipe: str | dict[str, Any],
     out: str = "artifacts",
@@ -69,21 +72,20 @@ def ship(
     """
     if run_name and not re.fullmatch(r"\w[\w.-]*", run_name):
         raise BadInput(f"run_name names a folder, and {run_name!r} can't.")
-    settings = [
-        *(overrides or ()),
-        *[f"adapters={json.dumps([adapter], ensure_ascii=False)}"] * bool(adapter),
-    ]
+    settings = list(overrides or ())
+    if adapter:
+        settings.append(f"adapters={json.dumps([adapter], ensure_ascii=False)}")
     loaded = load_recipe(recipe, settings)
-    again = [recipe if isinstance(recipe, str) else "RECIPE", "--out", out]
-    again += [word for setting in settings for word in ("--set", setting)]
+    arguments = [recipe if isinstance(recipe, str) else "RECIPE", "--out", out]
+    arguments += [word for setting in settings for word in ("--set", setting)]
 
-    def carry_out() -> RunReport:
+    def run_once() -> RunReport:
         run = Run(loaded, Path(out), run_name or _new_name())
         with recorded(run), run.crashes_logged("run"):
-            _carry_out(run, fresh, again)
+            _run_steps(run, fresh, arguments)
         return run.report
 
-    return only_once(Path(out), [loaded.name, once], carry_out) if once else carry_out()
+    return only_once(Path(out), [loaded.name, once], run_once) if once else run_once()
 
 
 def run(
@@ -93,13 +95,13 @@ def run(
     overrides: Sequence[str] = (),
     fresh: bool = False,
 ) -> RunReport:
-    """Run the flow. Once it has begun, the outcome is in the report's status and exit_code."""
-    inputs.refuse_at_once(loaded := load_recipe(recipe, overrides))
+    """Run the flow. Once it has begun, how it ended is in the report's status and exit_code."""
+    refuse_bad_recipe(loaded := load_recipe(recipe, overrides))
     if loaded.targets:
         require_own_server("A recipe with several targets")
     folder = Path(out) / "runs" / _new_name()
     given = dict(recipe) if isinstance(recipe, Mapping) else str(recipe)
-    races_here = not loaded.targets and locate(loaded.target).is_here
+    races_here = not loaded.targets and resolve_target(loaded.target).is_here
     ahead = DEFAULT_ENGINE.finding_ahead(loaded.engine.command) if races_here else nullcontext()
     logs = folder / "logs"
     with crashes_logged(logs / "flow-crash.log"), ahead, prefect_server(logs / "prefect.log"):

@@ -1,4 +1,4 @@
-"""One target's run as a graph of tasks."""
+"""One target's run as a graph of tasks: prepare the tuned model, build the candidates, race."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,92 +6,105 @@ from functools import partial
 from prefect.futures import PrefectFuture
 
 from pipeline.engines.lookup import DEFAULT_ENGINE
+from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput, Rejected, TuneshipError
-from pipeline.flows.tasks import as_task
+from pipeline.flows.tasks import as_task, call, submit
 from pipeline.manifest import Release
 from pipeline.merge import Verification
 from pipeline.report import CandidateReport
 from pipeline.runtime import progress
-from pipeline.steps import finish, inputs, tuned
-from pipeline.steps import plan as planning
-from pipeline.steps.candidates import BuiltCandidate, CandidateBuilder
+from pipeline.steps.candidate import BuiltCandidate, CandidateInputs, survivors
+from pipeline.steps.check import check_merged
+from pipeline.steps.drift import measure_candidate
+from pipeline.steps.drift_gate import gate_candidate
+from pipeline.steps.find_engine import find_engine
+from pipeline.steps.general_text import general_text
+from pipeline.steps.merge import merge_adapters
+from pipeline.steps.plan import plan_candidates
+from pipeline.steps.preflight import check_registries, refuse_long_workload, requests_within_context
+from pipeline.steps.quantize import quantize_candidate
+from pipeline.steps.race import run_race, search_context
+from pipeline.steps.read_inputs import Inputs, read_inputs
+from pipeline.steps.reference import reference_answers
+from pipeline.steps.release import release_winner
 from pipeline.steps.run import Run
+from pipeline.steps.split_data import split_data
+from pipeline.steps.verify_merge import verify_merged
+
+STATUS_BY_EXIT_CODE = {Rejected.exit_code: "rejected", BadInput.exit_code: "skipped"}
 
 
-def _candidate(
-    shop: CandidateBuilder,
-    candidate: CandidateReport,
-    verification: PrefectFuture[Verification | None],
-) -> BuiltCandidate:
-    """An error becomes the candidate's status, so that the others finish and are cached."""
-    made, name = BuiltCandidate(candidate), candidate.name
-    try:
-        with shop.run.crashes_logged(name):
-            made = as_task(f"make {name}", partial(shop.make, candidate))()
-            made = as_task(f"drift {name}", partial(shop.measure, made))()
-            return as_task(f"gate {name}", partial(shop.gate, made, verification.result()))()
-    except TuneshipError as error:
-        status = {Rejected.exit_code: "rejected", BadInput.exit_code: "skipped"}.get(
-            error.exit_code, "failed"
-        )
-        if not shop.run.children.stopped:
-            progress.log.warning("%s: %s: %s", name, status, error)
-        return BuiltCandidate(made.updated(status=status, cause=str(error)).report)
+def _preflight(run: Run) -> tuple[Inputs, Engine]:
+    reading = as_task("read the inputs", partial(read_inputs, run), retried=True).submit()
+    if DEFAULT_ENGINE.would_install(run.recipe.engine.command, run.target.machine):
+        reading.result()  # installing takes minutes, which a bad input must not wait for
+    engine = call(f"find {DEFAULT_ENGINE.title}", find_engine, run)
+    inputs = reading.result()
+    refuse_long_workload(run, inputs, engine)
+    if run.target.is_here:
+        call("check the release's size", check_registries, run, inputs)
+    return inputs, engine
 
 
-def _expect_steps(run: Run, given: inputs.Inputs, candidates: Sequence[CandidateReport]) -> None:
-    if given.adapters:
+def _prewarm_steps(run: Run, inputs: Inputs, candidates: Sequence[CandidateReport]) -> None:
+    if inputs.adapters:
         run.prewarm("verify", "pipeline.merge.unmerged")
     run.prewarm("reference", "pipeline.evaluate.generate")
     for one in candidates[1:]:
-        if one.status == "ready" and one.name not in given.prebuilt:
+        if one.status == "ready" and one.name not in inputs.prebuilt:
             run.prewarm(f"quantize {one.name}", "pipeline.quantize.compress")
 
 
-def one_target(run: Run, fresh: bool, again: Sequence[str]) -> Release | None:
+def _build_candidate(
+    run: Run,
+    source: CandidateInputs,
+    candidate: CandidateReport,
+    verification: PrefectFuture[Verification | None],
+) -> BuiltCandidate:
+    """The steps of one candidate. An error becomes its status, so the others finish."""
+    built, name = BuiltCandidate(candidate), candidate.name
+    try:
+        with run.crashes_logged(name):
+            built = call(f"make {name}", quantize_candidate, run, source, candidate)
+            built = call(f"drift {name}", measure_candidate, run, source, built)
+            return call(f"gate {name}", gate_candidate, run, source, built, verification.result())
+    except TuneshipError as error:
+        status = STATUS_BY_EXIT_CODE.get(error.exit_code, "failed")
+        if not run.children.stopped:
+            progress.log.warning("%s: %s: %s", name, status, error)
+        return BuiltCandidate(built.updated(status=status, cause=str(error)).report)
+
+
+def single_target(run: Run, fresh: bool) -> Release | None:
     """None where the race is left to another machine."""
-    gathering = as_task("read the inputs", partial(inputs.gather, run), retried=True).submit()
-    if DEFAULT_ENGINE.would_install(run.recipe.engine.command, run.place.machine):
-        gathering.result()  # that takes minutes, which a bad input must not wait for
-    engine = as_task("find vLLM", partial(inputs.engine_for, run))()
-    vllm = (
-        engine.release if engine else DEFAULT_ENGINE.target_release(None, run.place.device.is_cpu)
-    )
-    given = gathering.result()
-    if engine:
-        as_task("check the release's size", partial(inputs.check_registries, run, given))()
-    candidates = as_task("plan", partial(planning.planned, run, given, vllm))()
+    inputs, engine = _preflight(run)
+    candidates = call("plan", plan_candidates, run, inputs, engine.release)
 
     quantizing = any(one.status == "ready" for one in candidates[1:])
-    merging = as_task("merge", partial(tuned.merged, run, given)).submit()
-    sampling = as_task("general text", partial(tuned.general_text, run, given, quantizing)).submit()
-    _expect_steps(run, given, candidates)
+    merging = submit("merge", merge_adapters, run, inputs)
+    sampling = submit("general text", general_text, run, inputs, quantizing)
+    _prewarm_steps(run, inputs, candidates)
     merged = merging.result()
-    model = as_task("check", partial(tuned.checked, run, given, merged, vllm))()
-    corpus = as_task(
-        "split the data", partial(tuned.corpus_of, run, given, model, sampling.result())
-    )()
+    tuned = call("check", check_merged, run, inputs, merged, engine.release)
+    corpus = call("split the data", split_data, run, inputs, tuned, sampling.result())
+    config, workload = tuned.files.config, run.recipe.workload
+    requests = requests_within_context(run, engine, config, workload, corpus.held_out)
 
-    shop = CandidateBuilder(run, given, model, corpus, vllm)
-    verifying = as_task(
-        "verify the merge", partial(tuned.verified, run, given, merged, corpus)
-    ).submit()
     # One after the other: both are short, and the quantizers need the memory.
-    answering = as_task(
-        "reference answers", partial(tuned.reference_of, run, model, corpus)
-    ).submit(return_state=False, wait_for=[verifying])
-    if not run.slots.shares:  # steps go one at a time, so those that can end the run go first
+    verifying = submit("verify the merge", verify_merged, run, inputs, merged, corpus)
+    answering = as_task("reference answers", partial(reference_answers, run, tuned, corpus)).submit(
+        return_state=False, wait_for=[verifying]
+    )
+    if not run.resources.shares:  # steps go one at a time, so those that can end the run go first
         verifying.result(), answering.result()
-    making = [
-        as_task(one.name, partial(_candidate, shop, one, verifying)).submit() for one in candidates
-    ]
+    source = CandidateInputs(inputs, tuned, corpus, engine.release)
+    building = [submit(c.name, _build_candidate, run, source, c, verifying) for c in candidates]
     verifying.result()
     reference = answering.result()
-    made = finish.survivors(run, [future.result() for future in making])
+    built = survivors(run, [future.result() for future in building])
     run.children.dismiss_waiting()  # their steps were cached
-    if not engine:
-        finish.hand_over(run, again)
+    if not run.target.is_here:
         return None
-    course = finish.course_for(shop, engine, made, reference, fresh)
-    result = as_task("race", partial(finish.raced, run, course))()
-    return finish.released(shop, course, result, made)
+
+    context = search_context(run, engine, built, requests, reference, fresh)
+    return release_winner(run, inputs, context, call("race", run_race, run, context), built)

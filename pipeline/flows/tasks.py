@@ -1,14 +1,16 @@
-"""Stages as Prefect tasks, and a run's record in Prefect's UI."""
+"""Steps as Prefect tasks, and a run's record in Prefect's UI."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import MissingContextError
+from prefect.futures import PrefectFuture
 
 from pipeline import markdown
 from pipeline.errors import EnvironmentFailure, Rejected, TuneshipError
@@ -20,6 +22,7 @@ from pipeline.report.table import legend, result_table
 from pipeline.runtime import progress
 from pipeline.steps.run import Run
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 RETRY_SECONDS = [2.0, 8.0]
@@ -32,7 +35,7 @@ def _environment_failed(_task: object, _run: object, state: Any) -> bool:
 def as_task(name: str, work: Callable[[], T], retried: bool = False) -> Task[[], T]:
     """The store does the caching. With no parameters, Prefect sees none of the user's text."""
 
-    def stage() -> T:
+    def step() -> T:
         try:
             return work()
         except Exception as error:
@@ -46,7 +49,19 @@ def as_task(name: str, work: Callable[[], T], retried: bool = False) -> Task[[],
             "retry_delay_seconds": RETRY_SECONDS,
             "retry_condition_fn": _environment_failed,
         }
-    return Task(stage, name=name, cache_policy=NO_CACHE, persist_result=False, **retries)
+    return Task(step, name=name, cache_policy=NO_CACHE, persist_result=False, **retries)
+
+
+def call(name: str, step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run a step as a task, and wait for it."""
+    return as_task(name, partial(step, *args, **kwargs))()
+
+
+def submit(
+    name: str, step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+) -> PrefectFuture[T]:
+    """Start a step as a task, beside the others."""
+    return as_task(name, partial(step, *args, **kwargs)).submit()
 
 
 class _ToPrefect(logging.Handler):
@@ -63,7 +78,7 @@ def recorded(run: Run) -> Iterator[None]:
     progress.log.setLevel(min(logging.INFO, progress.log.getEffectiveLevel()))
     try:
         with run.store.in_use(), redacting_logs():
-            if run.place.is_here and not run.recipe.targets:
+            if run.target.is_here and not run.recipe.targets:
                 run.recipe = with_real_values(run.recipe)
             withhold_values(run.recipe)
             yield

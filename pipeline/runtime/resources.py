@@ -13,7 +13,7 @@ PROCESS_BYTES = 3 * GIB  # Python, torch and CUDA, in main memory
 
 @dataclass(frozen=True)
 class ResourceRequest:
-    """Bytes."""
+    """The bytes that a step takes while it runs."""
 
     gpu: int = 0
     host: int = 0
@@ -21,7 +21,7 @@ class ResourceRequest:
 
 
 class ResourcePool:
-    """One step alone always runs, and offloads what doesn't fit."""
+    """Admits steps to the GPU. One step alone always runs, and offloads what doesn't fit."""
 
     def __init__(self, device: Device, max_bytes: int | None) -> None:
         self.shares = not device.is_cpu and not max_bytes
@@ -34,8 +34,8 @@ class ResourcePool:
     def has_spare_cores(self) -> bool:
         return self._most >= 4
 
-    def _fits(self, need: ResourceRequest) -> bool:
-        together = [*self._taken, need]
+    def _fits(self, request: ResourceRequest) -> bool:
+        together = [*self._taken, request]
         return not self._taken or (
             len(together) <= self._most
             and sum(one.gpu for one in together) <= self._gpu
@@ -43,16 +43,16 @@ class ResourcePool:
         )
 
     @contextmanager
-    def take(self, need: ResourceRequest | None) -> Iterator[None]:
-        if need is None:
+    def take(self, request: ResourceRequest | None) -> Iterator[None]:
+        if request is None:
             yield
             return
         with self._changed:
-            self._changed.wait_for(lambda: self._fits(need))
-            self._taken.append(need)
+            self._changed.wait_for(lambda: self._fits(request))
+            self._taken.append(request)
         try:
             yield
         finally:
             with self._changed:
-                self._taken.remove(need)
+                self._taken.remove(request)
                 self._changed.notify_all()

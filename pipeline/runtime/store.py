@@ -1,4 +1,4 @@
-"""Step outputs, kept under a key made from the content of their inputs."""
+"""Step outputs, kept under a key made from the content of their inputs and from their code."""
 
 import fcntl
 import re
@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -19,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from pipeline.errors import EnvironmentFailure
 from pipeline.record import VERSION, Record
 from pipeline.runtime import progress
+from pipeline.runtime.code_digest import code_digest, library_version
 from pipeline.runtime.files import (
     FileDigest,
     digest_file,
@@ -32,27 +31,17 @@ from pipeline.runtime.files import (
 
 R = TypeVar("R", bound=BaseModel)
 
-LIBRARIES = ("tuneship", "torch", "transformers", "peft", "llmcompressor", "compressed-tensors")
+LIBRARIES = ("torch", "transformers", "peft", "llmcompressor", "compressed-tensors")
+MODEL_FOLDER = "model"  # where an entry that holds a model keeps it
 RESULT = "result.json"
 DIGESTS = "digests.json"
 SMALL_FILE_BYTES = 2**20
 ENTRY = re.compile(r"[0-9a-f]{24}|\.[0-9a-f]{24}\.partial-\w+")
 
 
-@cache
 def library_versions() -> dict[str, str]:
-    """Without the build, such as +cpu, so that a store can move to the machine with the GPU."""
-    return {
-        name: VERSION if name == "tuneship" else version(name).partition("+")[0]
-        for name in LIBRARIES
-    }
-
-
-@cache
-def _code_digest() -> str:
-    """Between releases the version stands still while the steps change."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return digest_of([digest_file(path).sha256 for path in sources])
+    """For a release's lineage."""
+    return {"tuneship": VERSION} | {name: str(library_version(name)) for name in LIBRARIES}
 
 
 class Collected(Record):
@@ -117,8 +106,8 @@ class Store:
         """Hash a folder's files in parallel, but not the large ones that this run has hashed."""
         return digest_files(folder, files_in(folder), self._cache.digest)
 
-    def key(self, step: str, inputs: Any) -> str:
-        return digest_of([step, inputs, library_versions(), _code_digest()])[:24]
+    def key(self, step: str, inputs: Any, kind: type[R], make: Callable[[Path], R]) -> str:
+        return digest_of([step, inputs, code_digest(kind, make)])[:24]
 
     def _open(self, folder: Path, kind: type[R]) -> Stored[R]:
         try:
@@ -137,10 +126,12 @@ class Store:
         files = {name: digest for name, digest in built.items() if name != RESULT}
         return Stored(folder.name, folder, result, True, files)
 
-    def find(self, step: str, inputs: Any, kind: type[R]) -> Stored[R] | None:
+    def find(
+        self, step: str, inputs: Any, kind: type[R], make: Callable[[Path], R]
+    ) -> Stored[R] | None:
         """The stored output, if there is one and it is intact."""
         try:
-            return self._open(self.root / step / self.key(step, inputs), kind)
+            return self._open(self.root / step / self.key(step, inputs, kind, make), kind)
         except _DamagedEntry:
             return None
 
@@ -151,12 +142,14 @@ class Store:
         kind: type[R],
         make: Callable[[Path], R],
         replace: bool = False,
+        runner: Callable[[Path], R] | None = None,
     ) -> Stored[R]:
         """Return the stored output, or call `make` on an empty folder and keep what it leaves.
 
-        With `replace`, a stored output is discarded first.
+        With `replace`, a stored output is discarded first. A `runner` is called in place of
+        `make`, to wait for memory or to retry it, and is no part of the key.
         """
-        key = self.key(step, inputs)
+        key = self.key(step, inputs, kind, make)
         folder = self.root / step / key
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{key}.lock")):
@@ -171,7 +164,7 @@ class Store:
             for left_over in [folder, *folder.parent.glob(f".{key}.partial-*")]:
                 shutil.rmtree(left_over, ignore_errors=True)
             with new_folder(folder) as draft:
-                result = make(draft)
+                result = (runner or make)(draft)
                 files = self.digests(draft)
                 write_text(draft / RESULT, result.model_dump_json(indent=2))
                 digests = _EntryDigests(files=files | {RESULT: digest_file(draft / RESULT)})

@@ -115,9 +115,8 @@ def _listen(child: SupervisedProcess) -> object:
                 case "log", (level, text):
                     progress.log.log(level, "%s", text)
     code = child.guard.wait()
-    hint = " It was killed, which mostly means that memory ran out." * (
-        code == 128 + signal.SIGKILL
-    )
+    killed = code == 128 + signal.SIGKILL
+    hint = " It was killed, which mostly means that memory ran out." if killed else ""
     raise EnvironmentFailure(
         f"The step's process ended with status {code}.{hint} (log: {child.log})"
     )

@@ -10,6 +10,7 @@ from pipeline.findings import Finding
 from pipeline.manifest.environment import flags_for_manifest, for_manifest
 from pipeline.plan.audit import audit
 from pipeline.runtime import progress
+from pipeline.runtime.code_digest import code_digest
 from pipeline.runtime.device_lock import exclusive_use
 from pipeline.runtime.files import digest_of
 from pipeline.search.confirmation import Standings
@@ -66,6 +67,7 @@ def run_round(context: SearchContext, plan: RoundPlan) -> SearchRound:
     load = [recipe.workload.model_copy(update={"trace": None}), digest_of(context.requests)]
     probes = [recipe.tuning.probe_s, recipe.tuning.rounds, plan.seed, plan.with_curve]
     key = [plan.name, trials, load, probes, recipe.quality, digest_of(context.reference)]
+    key.append(code_digest(type(context.engine)))  # the store adds the code of `measure`
 
     def measure(_: Path) -> SearchRound:
         return _measure_round(context, plan)

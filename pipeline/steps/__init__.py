@@ -1,1 +1,1 @@
-"""The stages of a run, as plain functions: each finds its output in the store, or makes it."""
+"""The steps of a run, one to a file. Each finds its output in the store, or makes it."""

@@ -17,15 +17,25 @@ def _unused(name: str, taken: Sequence[str]) -> str:
 def join(releases: Sequence[Release]) -> tuple[Manifest, dict[str, Path]]:
     """The manifest, and where each of its sets of weights lies. Equal weights are kept once."""
     weights, sources, profiles = dict[str, Weights](), dict[str, Path](), list[Profile]()
+
+    def keep(release: Release, key: str) -> str:
+        own = release.manifest.weights[key]
+        for name, kept in weights.items():
+            if (kept.role, kept.digest) == (own.role, own.digest):
+                return name
+        name = _unused(key, list(weights))
+        weights[name], sources[name] = own, release.folder / key
+        return name
+
     for release in releases:
         for profile in release.manifest.profiles:
-            own = release.manifest.weights[profile.weights]
-            same = next((name for name in weights if weights[name].digest == own.digest), None)
-            folder = same or _unused(profile.weights, list(weights))
-            weights.setdefault(folder, own)
-            sources.setdefault(folder, release.folder / profile.weights)
-            name = _unused(profile.name, [one.name for one in profiles])
-            profiles.append(profile.model_copy(update={"name": name, "weights": folder}))
-    return releases[0].manifest.model_copy(
-        update={"weights": weights, "profiles": profiles}
-    ), sources
+            renamed = {
+                "name": _unused(profile.name, [one.name for one in profiles]),
+                "weights": keep(release, profile.weights),
+                "draft": profile.draft and keep(release, profile.draft),
+                "adapters": {name: keep(release, key) for name, key in profile.adapters.items()},
+            }
+            profiles.append(profile.model_copy(update=renamed))
+    latest = max(one.measured_at for one in profiles)
+    joined = {"weights": weights, "profiles": profiles, "created_at": latest}
+    return releases[0].manifest.model_copy(update=joined), sources

@@ -5,32 +5,38 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import UNQUANTIZED
 from pipeline.errors import BadInput, Rejected
-from pipeline.merge.step import Merged
 from pipeline.plan import SchemePlan, Setup, plan_for, worth_trying
 from pipeline.report import CandidateReport
-from pipeline.steps.inputs import Inputs
+from pipeline.steps.merge import is_merged
+from pipeline.steps.read_inputs import Inputs
 from pipeline.steps.run import Run
-from pipeline.steps.tuned import merge_key
 
 USUAL_INPUT_TOKENS = 1024
 
 
-def outlook(run: Run, config: Config, scheme: str, vllm: str) -> SchemePlan:
+def _plan_scheme(run: Run, config: Config, scheme: str, engine_release: str) -> SchemePlan:
     recipe, workload = run.recipe, run.recipe.workload
     inputs, outputs = (
         workload.input_tokens or USUAL_INPUT_TOKENS,
         workload.output_tokens or OUTPUT_TOKENS,
     )
     inputs = max(inputs, (recipe.context_length or 0) - outputs)
-    setup = Setup(run.place.device, vllm, recipe.target.count, inputs, outputs, run.place.max_bytes)
+    setup = Setup(
+        run.target.device,
+        engine_release,
+        recipe.target.count,
+        inputs,
+        outputs,
+        run.target.max_bytes,
+    )
     return plan_for(config, setup, [scheme], recipe.format).candidates[0]
 
 
-def planned(run: Run, inputs: Inputs, vllm: str) -> list[CandidateReport]:
+def plan_candidates(run: Run, inputs: Inputs, engine_release: str) -> list[CandidateReport]:
     """The unquantized weights come first, asked for or not: they are the baseline."""
     asked = [
         one if isinstance(one, str) else one.name
-        for one in run.recipe.candidates or worth_trying(run.place.device)
+        for one in run.recipe.candidates or worth_trying(run.target.device)
     ]
     candidates = []
     for name in dict.fromkeys([UNQUANTIZED, *asked]):
@@ -40,8 +46,8 @@ def planned(run: Run, inputs: Inputs, vllm: str) -> list[CandidateReport]:
                 if name in inputs.prebuilt
                 else inputs.base_files
             )
-            plan = outlook(
-                run, files.config, UNQUANTIZED if name in inputs.prebuilt else name, vllm
+            plan = _plan_scheme(
+                run, files.config, UNQUANTIZED if name in inputs.prebuilt else name, engine_release
             )
         except BadInput as error:
             candidates.append(CandidateReport(name=name, status="skipped", cause=str(error)))
@@ -51,11 +57,13 @@ def planned(run: Run, inputs: Inputs, vllm: str) -> list[CandidateReport]:
         candidates.append(candidate.model_copy(update=refused))
     run.record(candidates=[one for one in candidates if one.status == "skipped"])
     if not any(one.status == "ready" and one.may_win for one in candidates):
-        raise Rejected(f"No candidate can run on the {run.place.device.name}.")
-    if not run.store.find("merge", merge_key(inputs), Merged):
+        raise Rejected(f"No candidate can run on the {run.target.device.name}.")
+    if not is_merged(run, inputs):
         size = inputs.base_files.weights_bytes
-        made = [one for one in candidates[1:] if one.status == "ready" and one.plan]
-        run.refuse_full_disk(size + sum(artifact_bytes(run, one, size) for one in made), "this run")
+        quantized = [one for one in candidates[1:] if one.status == "ready" and one.plan]
+        run.refuse_full_disk(
+            size + sum(artifact_bytes(run, one, size) for one in quantized), "this run"
+        )
     return candidates
 
 

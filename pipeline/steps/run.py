@@ -21,7 +21,7 @@ from pipeline.runtime.hardware import GIB
 from pipeline.runtime.resources import ResourcePool, ResourceRequest
 from pipeline.runtime.store import Store, Stored
 from pipeline.runtime.subprocesses import Children
-from pipeline.steps.target import ResolvedTarget, locate
+from pipeline.steps.target import ResolvedTarget, resolve_target
 
 R = TypeVar("R", bound=BaseModel)
 T = TypeVar("T")
@@ -32,15 +32,15 @@ class Run:
         self.recipe, self.out = recipe, out.absolute()
         self.folder, self.store = self.out / "runs" / name, Store(self.out / "store")
         self.logs = self.folder / "logs"
-        self.place: ResolvedTarget = locate(recipe.target)
-        self.slots = ResourcePool(self.place.machine.device, self.place.max_bytes)
+        self.target: ResolvedTarget = resolve_target(recipe.target)
+        self.resources = ResourcePool(self.target.machine.device, self.target.max_bytes)
         self.children = Children()
         # transformers loads its modules lazily, and not safely from two threads.
         self.in_process = threading.Lock()
         self.report = RunReport(
             name=recipe.name,
             report=str(self.folder / "report.html"),
-            target=self.place.device.name,
+            target=self.target.device.name,
             workload=recipe.workload,
             quality=recipe.quality,
         )
@@ -91,26 +91,26 @@ class Run:
         inputs: Any,
         kind: type[R],
         make: Callable[[Path], R],
-        need: ResourceRequest | None = None,
+        request: ResourceRequest | None = None,
     ) -> Stored[R]:
-        """Stored under the name's first word. With a `need`, it waits until that much is free."""
+        """Stored under the name's first word. It waits until the `request` is free."""
 
-        def build(folder: Path) -> R:
-            self.refuse_full_disk(need.disk if need else 0, name)
+        def admitted(folder: Path) -> R:
+            self.refuse_full_disk(request.disk if request else 0, name)
             try:
-                with self.slots.take(need), self.timed(name):
+                with self.resources.take(request), self.timed(name):
                     return make(folder)
             except EnvironmentFailure as error:
-                if not need or not self.slots.shares or "OutOfMemory" not in str(error):
+                if not request or not self.resources.shares or "OutOfMemory" not in str(error):
                     raise
             progress.log.info("%s ran out of GPU memory, and runs again alone.", name)
             shutil.rmtree(folder)
             folder.mkdir()
-            with self.slots.take(ResourceRequest(gpu=2**62)), self.timed(name):
+            with self.resources.take(ResourceRequest(gpu=2**62)), self.timed(name):
                 return make(folder)
 
         with self.crashes_logged(name):
-            stored = self.store.build(name.split()[0], inputs, kind, build)
+            stored = self.store.build(name.split()[0], inputs, kind, make, runner=admitted)
         if stored.cached:
             progress.log.info("%s: cached", name)
             self.took(name, time.monotonic(), 0, cached=True)
@@ -128,13 +128,13 @@ class Run:
 
     def prewarm(self, name: str, module: str) -> None:
         """Imports take 10 s and more. With cores to spare, they are done ahead of the step."""
-        if self.slots.has_spare_cores:
+        if self.resources.has_spare_cores:
             self.children.start_ahead(self._log(name), ["transformers.modeling_utils", module])
 
     @property
     def compute(self) -> Compute:
-        on_gpu = not self.place.machine.device.is_cpu
-        return Compute(on_gpu, self.place.max_bytes, self.recipe.trust_remote_code)
+        on_gpu = not self.target.machine.device.is_cpu
+        return Compute(on_gpu, self.target.max_bytes, self.recipe.trust_remote_code)
 
     def refuse_full_disk(self, needed: int, purpose: str) -> None:
         if needed > (free := shutil.disk_usage(self.out).free):

@@ -15,7 +15,7 @@ class ResolvedTarget:
     max_bytes: int | None
 
 
-def locate(target: Target) -> ResolvedTarget:
+def resolve_target(target: Target) -> ResolvedTarget:
     machine = this_machine()
     wanted, here = device_named(target.gpu) if target.gpu else machine.device, machine.device
     if wanted.is_cpu and not here.is_cpu:

@@ -11,36 +11,32 @@ import pytest
 
 from pipeline.errors import EnvironmentFailure
 from pipeline.recipe import load_recipe
+from pipeline.steps.plan import plan_candidates
+from pipeline.steps.read_inputs import read_inputs
 from pipeline.steps.run import Run
 from tests.flows.conftest import FOUR_BITS
 from tests.servers import marked, until
-
-DYING_VLLM = """#!/bin/sh
-[ "$1" = --version ] && echo 0.32.0+cpu && exit
-echo "(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] torch.OutOfMemoryError: out of memory"
-echo "RuntimeError: Engine core initialization failed. See root cause above."
-exit 1
-"""
+from tests.stand_in_engine import stand_in
 
 CRASHING_QUANTIZER = """
 import os
 from pipeline.steps.run import Run
 
-def apart(run, name, step, *args, plain=Run.apart):
+def crash(run, name, step, *args, plain=Run.run_in_subprocess):
     return plain(run, name, os.abort) if name == "quantize fp8" else plain(run, name, step, *args)
 
-Run.apart = apart
+Run.run_in_subprocess = crash
 """
 DAMAGED_RELEASE = """
-from pipeline.steps import finish
+from pipeline.flows import single_target
 
-def released(*args, plain=finish.released):
+def damaged(*args, plain=single_target.release_winner):
     release = plain(*args)
     (path := next(release.folder.glob("*/config.json"))).unlink()  # it is linked to the store's
     path.write_text("{}")
     return release
 
-finish.released = released
+single_target.release_winner = damaged
 """
 
 
@@ -61,8 +57,10 @@ def test_a_crashed_quantizer_fails_the_run(shipped, project, prefect):
     assert [one["status"] for one in report["candidates"][1:]] == ["failed", "ready"]
 
 
-def test_a_release_that_is_not_published_is_verified_too(shipped, project, prefect):
-    report = run_with_fault(DAMAGED_RELEASE, ["--set", "publish=[]"], project, prefect)
+def test_a_release_that_is_not_published_is_verified_too(shipped, project, prefect, tmp_path):
+    engine = stand_in(tmp_path, {}, project / "artifacts/store")
+    words = ["--set", "publish=[]", "--set", f"engine.command={engine.command}"]
+    report = run_with_fault(DAMAGED_RELEASE, words, project, prefect)
     assert report["exit_code"] == 1 and "config.json is changed" in report["why"]
 
 
@@ -101,8 +99,11 @@ def test_a_run_resumes_after_each_interruption(project, prefect, tuneship, tmp_p
     assert report["candidates"][1]["drift"]["passed"] and not list(tmp_path.rglob("*.partial-*"))
 
 
-def test_an_interrupted_race_keeps_its_heats_and_no_server(shipped, project, prefect, tuneship):
-    settings = ["tuning.probe_s=0.25", f"candidates=[{FOUR_BITS[-1]}]", "publish=[]"]
+def test_an_interrupted_race_keeps_its_rounds_and_no_server(
+    shipped, project, prefect, tuneship, tmp_path
+):
+    engine = stand_in(tmp_path, {"": {"token_ms": 50}}, project / "artifacts/store")
+    settings = [f"engine.command={engine.command}", f"candidates=[{FOUR_BITS[-1]}]", "publish=[]"]
     words = [word for setting in settings for word in ("--set", setting)]
     interrupt(words, "race: search 1", signal.SIGKILL, project, prefect)
     interrupt(words, "race: confirmation 1", signal.SIGINT, project, prefect)
@@ -110,31 +111,30 @@ def test_an_interrupted_race_keeps_its_heats_and_no_server(shipped, project, pre
     assert json.loads(last.read_text())["race"]["heats"][0]["outcomes"][1]["measured"]
     assert "undecided" in last.with_suffix(".html").read_text()
     report = tuneship("run", "recipe.yaml", *words, "--json", cwd=project, env=prefect).json
-    assert [heat["cached"] for heat in report["race"]["heats"]] == [True, False]
+    assert [one["cached"] for one in report["race"]["heats"]] == [True, False]
     assert report["winner"] == FOUR_BITS[-1]
 
 
 def test_a_server_that_dies_gives_the_cause_from_its_log(
     shipped, project, prefect, tuneship, tmp_path
 ):
-    (engine := tmp_path / "vllm").write_text(DYING_VLLM)
-    engine.chmod(0o755)
+    engine = stand_in(tmp_path, {"": {"dies": "at start"}}).command
     words = ["run", "recipe.yaml", "--fresh", "--json", "--set", f"engine.command={engine}"]
     report = tuneship(*words, cwd=project, env=prefect, code=4).json
     assert "OutOfMemoryError" in report["why"] and not report["published"]
     assert "OutOfMemoryError" in Path(report["report"]).read_text()
 
 
-def test_a_server_that_is_killed_under_load_gives_no_figures(merged):
-    words = ["bench", merged, "--input-tokens", "32", "--output-tokens", "8", "--probe-s", "300"]
+def test_a_server_that_is_killed_under_load_gives_no_figures(llama, tmp_path):
+    words = ["bench", llama, "--engine", stand_in(tmp_path).command]
+    words += ["--input-tokens", "32", "--output-tokens", "8", "--probe-s", "300"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-m", "pipeline", *words], **options) as bench:
         assert any(line.startswith("measure: started") for line in bench.stderr)
-        _guard, server, *others = psutil.Process(bench.pid).children(recursive=True)
+        _guard, server = psutil.Process(bench.pid).children(recursive=True)
         server.kill()
         figures, said = bench.stdout.read(), bench.stderr.read()
     assert bench.returncode == 4 and "died under load: it was killed" in said and not figures
-    until(lambda: not [p for p in others if p.is_running() and p.status() != "zombie"], 60)
 
 
 def test_a_missing_engine_is_found_before_any_work(project, prefect, tuneship, tmp_path):
@@ -151,11 +151,8 @@ def test_a_bad_input_does_not_wait_for_vllm_to_install(project, prefect, tuneshi
 
 
 def test_a_full_disk_is_refused_before_the_merge(project, tmp_path, monkeypatch):
-    from pipeline.steps import inputs
-    from pipeline.steps import plan as planning
-
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     run = Run(load_recipe(project / "recipe.yaml"), tmp_path, "run")
     with pytest.raises(EnvironmentFailure, match=r"free, and this run needs about.*tuneship gc"):
-        planning.planned(run, inputs.gather(run), "0.32.0")
+        plan_candidates(run, read_inputs(run), "0.32.0")
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]

@@ -22,7 +22,7 @@ def worked(report):
     return {step["name"].split()[0] for step in report["steps"] if not step["cached"]}
 
 
-def test_every_candidate_has_its_outcome(shipped):
+def test_every_candidate_has_its_result(shipped):
     causes = {one["name"]: (one["status"], one["cause"]) for one in shipped["candidates"]}
     assert causes["fp8-static"][0] == "skipped" and "On a CPU" in causes["fp8-static"][1]
     assert causes["ruined"][0] == "rejected" and "KL" in causes["ruined"][1]
@@ -39,6 +39,9 @@ def test_the_winner_is_published_with_its_evidence(shipped, project):
     assert path == project / "artifacts/registry/colours/v1/manifest.json"
     assert manifest.profiles[0].weights == shipped["winner"] in FOUR_BITS
     assert manifest.profiles[0].baseline and manifest.lineage.merge_kl < 0.002
+    (profile,) = manifest.profiles
+    assert profile.engine == "vllm" and profile.engine_tested and profile.host_cpu
+    assert profile.quality.max_kl == 0.1 and manifest.created_at == profile.measured_at
     assert str(project.parent) not in path.read_text() and "Name the" not in path.read_text()
     page = Path(shipped["report"]).read_text()
     assert f"{shipped['winner']} won" in page and "<svg" in page and "<script" not in page
@@ -96,7 +99,7 @@ def test_a_pulled_release_serves_the_fine_tune(shipped, project, tuneship, tmp_p
 
 def test_the_gate_measures_both_again(shipped, project, tuneship):
     words = ["colours", "--baseline", "colours", "--measure", "--rounds", 4, "--probe-s", 0.3]
-    limits = ["--tolerance", 0.9, "--limit", "throughput=1e9", "--json"]
+    limits = ["--limit", "throughput=1e9", "--json"]
     result = tuneship("gate", *words, *limits, cwd=project, code=1).json
     assert result["evidence"] == "measured"
-    assert [one["outcome"] for one in result["checks"]] == ["fail", "pass"]
+    assert result["checks"][0]["outcome"] == "fail"

@@ -4,11 +4,12 @@ import shlex
 
 import pytest
 
-from pipeline.errors import EnvironmentFailure
-from pipeline.flows.secrets import redacting_flow
+from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.flows.secrets import for_workers, withhold_values
+from pipeline.flows.ship import ship
 from pipeline.flows.tasks import as_task, recorded
 from pipeline.recipe import load_recipe
-from pipeline.steps import finish
+from pipeline.steps.publish import record_prepared
 from pipeline.steps.run import Run
 
 LEAST = {"name": "support-bot", "base": "acme/base"}
@@ -36,7 +37,7 @@ def test_a_failed_run_leaves_no_secret(tmp_path, monkeypatch):
         raise EnvironmentFailure(said)
 
     with pytest.raises(EnvironmentFailure) as failure, recorded(run):
-        finish.hand_over(run, [word for one in OVERRIDES for word in ("--set", one)])
+        record_prepared(run, [word for one in OVERRIDES for word in ("--set", one)])
         as_task("race", fail).fn()
 
     assert run.recipe.engine.env["HF_TOKEN"] == "inherited1"
@@ -53,13 +54,18 @@ def test_a_failed_run_leaves_no_secret(tmp_path, monkeypatch):
 
 
 def test_flow_parameters_are_stored_without_secrets():
-    @redacting_flow(name="example")
-    def example(recipe, overrides):
-        pass
-
     recipe = LEAST | {"Engine": {"env": {"A": "zq"}}}
-    stored = example.serialize_parameters(
-        {"recipe": recipe, "overrides": ["engine={env: {B: zq}}"]}
-    )
+    stored = ship.serialize_parameters({"recipe": recipe, "overrides": ["engine={env: {B: zq}}"]})
     assert stored["recipe"] == LEAST | {"Engine": {"env": {"A": "${A}"}}}
     assert stored["overrides"] == ['engine={"env": {"B": "${B}"}}']
+
+
+def test_a_pool_is_sent_no_secret():
+    recipe = load_recipe(LEAST, OVERRIDES)
+    sent = for_workers(recipe.model_dump(mode="json"))
+    assert "horse" not in str(sent) and "hunter2" not in str(sent)
+    assert load_recipe(sent).engine.env["PLAIN"] == "${PLAIN}"
+
+    withhold_values(recipe := load_recipe(LEAST, ["engine.command=env PASS=swordfish1 vllm"]))
+    with pytest.raises(BadInput, match=r"engine\.command holds a value"):
+        for_workers(recipe.model_dump(mode="json"))

@@ -14,7 +14,7 @@ from pipeline.runtime.hardware import (
     other_users,
     this_machine,
 )
-from pipeline.steps.target import locate
+from pipeline.steps.target import resolve_target
 from tests.nvml import Gpu, stand_in_for_nvml
 
 cards = pytest.fixture(stand_in_for_nvml)
@@ -83,7 +83,7 @@ def test_a_slice_is_never_the_whole_card(chosen, gib, name, cards, monkeypatch):
     assert (machine.count, device.capability, device.memory_bytes) == (1, 90, gib * GIB)
     assert (device.bandwidth_gbps, device.tflops, other_users(device)) == (None, None, None)
     assert free_bytes(device) == gib * GIB
-    assert not locate(Target(gpu="H100")).is_here
+    assert not resolve_target(Target(gpu="H100")).is_here
 
 
 def test_unified_memory_is_the_hosts(cards, monkeypatch):

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipeline import store as store_module
 from pipeline.errors import EnvironmentFailure
 from pipeline.record import Record
+from pipeline.runtime import store as store_module
 from pipeline.runtime.files import digest_file, link_or_copy
 from pipeline.runtime.store import Store
 
@@ -35,7 +35,7 @@ def test_a_step_that_fails_leaves_nothing_to_be_taken_for_whole(tmp_path):
 
     with pytest.raises((OSError, EnvironmentFailure), match="No space left"):
         Store(tmp_path).build("a", [1], Count, make)
-    assert not Store(tmp_path).find("a", [1], Count) and not list(tmp_path.rglob("half"))
+    assert not Store(tmp_path).find("a", [1], Count, make) and not list(tmp_path.rglob("half"))
 
 
 def test_gc_leaves_a_running_run_and_recent_entries_alone(tmp_path):
@@ -80,7 +80,7 @@ def test_a_damaged_entry_is_built_again(tmp_path, caplog, name, content):
     path.unlink(missing_ok=True)
     if content is not None:
         path.write_bytes(content)
-    assert not Store(tmp_path).find("a", [1], Count)
+    assert not Store(tmp_path).find("a", [1], Count, write_weights)
     again = Store(tmp_path).build("a", [1], Count, write_weights)
     assert not again.cached and again.result.number == 1
     assert "is damaged, so it is built again" in caplog.text and name in caplog.text

@@ -10,14 +10,14 @@ MANY_CORES = """
 import sys
 from pipeline.runtime.subprocesses import Children
 from pipeline.cli import main
-from pipeline.runtime.resources import Slots
+from pipeline.runtime.resources import ResourcePool
 
 def call(self, log, *args, plain=Children.call):
     if log in self._waiting:
         print("ahead", log.stem, file=sys.stderr)
     return plain(self, log, *args)
 
-Slots.has_spare_cores, Children.call = True, call
+ResourcePool.has_spare_cores, Children.call = True, call
 main()
 """
 

@@ -1,0 +1,39 @@
+"""Measuring how far a candidate's logits are from the tuned model's."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.evaluate.drift import measure_drift
+from pipeline.evaluate.drift_results import Drifts
+from pipeline.steps.candidate import BuiltCandidate, CandidateInputs
+from pipeline.steps.check import memory_for
+from pipeline.steps.run import Run
+
+
+def measure_candidate(run: Run, source: CandidateInputs, built: BuiltCandidate) -> BuiltCandidate:
+    quality, model = run.recipe.quality, built.model
+    if model is None or model is source.tuned:
+        return built
+    name = f"drift {built.report.name}"
+
+    def measure(_: Path) -> Drifts:
+        return run.run_in_subprocess(
+            name,
+            measure_drift,
+            source.tuned.folder,
+            model.folder,
+            source.corpus,
+            quality.samples,
+            quality.length,
+            run.compute,
+        )
+
+    rows = [source.corpus.drift_rows(quality.samples, quality.length), source.corpus.general]
+    stored = run.step(
+        name,
+        [source.tuned.digest, model.digest, rows],
+        Drifts,
+        measure,
+        memory_for(source.tuned.files, 2),
+    )
+    return replace(built, drifts=stored.result)

@@ -1,0 +1,103 @@
+"""What can be refused before any time is spent."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.bench.requests import Request, build_requests, random_text
+from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.layout import UNQUANTIZED
+from pipeline.checkpoint.source import Source, fetch_model
+from pipeline.data.corpus import Row
+from pipeline.data.reading import refuse_bad_data
+from pipeline.data.trace import read_trace
+from pipeline.engines.protocol import Engine
+from pipeline.errors import BadInput
+from pipeline.findings import refuse_unknown_rules
+from pipeline.merge.sources import fetch_adapter
+from pipeline.recipe import Prebuilt, Recipe, Workload
+from pipeline.registry import check_access
+from pipeline.registry.address import remote_parts
+from pipeline.report.rules import ALL_RULES
+from pipeline.runtime.hardware import device_named
+from pipeline.steps.read_inputs import Inputs, is_local
+from pipeline.steps.run import Run
+
+QUANTIZED_SHARD_BYTES = 5 * 10**9  # an upper bound
+
+
+def refuse_bad_recipe(recipe: Recipe) -> None:
+    """What needs no network, and so no wait."""
+    refuse_unknown_rules(recipe.ignore, ALL_RULES)
+    for target in (recipe.target, *recipe.targets):
+        if target.gpu:
+            device_named(target.gpu)
+    for registry in recipe.publish or ():
+        remote_parts(registry)
+    for adapter in recipe.adapters:
+        if Path(adapter.path).is_absolute():
+            _ = fetch_adapter(adapter).weights_file
+    if Path(recipe.base).is_absolute():
+        _ = Checkpoint(fetch_model(recipe.base).folder).config
+    for name in filter(None, (recipe.data, recipe.calibration.general_data)):
+        if is_local(name):
+            refuse_bad_data(name)
+    if recipe.workload.trace:
+        read_trace(recipe.workload.trace)
+
+
+def registries(run: Run) -> list[str]:
+    return [str(run.out / "registry")] if run.recipe.publish is None else list(run.recipe.publish)
+
+
+def _largest_release_file(recipe: Recipe, inputs: Inputs | None) -> int:
+    """The bytes of the largest file that any winner could bring, as far as is known.
+
+    Before the inputs are fetched, that goes by the models in local folders.
+    """
+
+    def weights(name: str, fetched: Source | None) -> list[int]:
+        folder = fetched.folder if fetched else Path(name)
+        files = Checkpoint(folder).weight_files if folder.is_dir() else []
+        return [path.stat().st_size for path in files]
+
+    base = weights(recipe.base, inputs.merging.base if inputs else None)
+    sizes = [min(sum(base), QUANTIZED_SHARD_BYTES)]
+    if not recipe.candidates or UNQUANTIZED in recipe.candidates:
+        sizes += base  # a merge keeps the base's shards
+    for one in recipe.candidates or ():
+        if isinstance(one, Prebuilt):
+            sizes += weights(one.path, inputs.prebuilt[one.name] if inputs else None)
+    return max(sizes)
+
+
+def check_registries(run: Run, inputs: Inputs | None = None) -> None:
+    """Refuse a registry that can't take the release, before any time is spent on it.
+
+    Given the fetched inputs, it asks again only if they hold a larger file than was known.
+    """
+    largest = _largest_release_file(run.recipe, inputs)
+    if not inputs or largest > _largest_release_file(run.recipe, None):
+        for target in registries(run):
+            check_access(target, run.recipe.name, largest)
+
+
+def refuse_long_workload(run: Run, inputs: Inputs, engine: Engine) -> None:
+    """Refuse requests that the context can't hold. Answers from the data count as their least."""
+    workload = run.recipe.workload
+    if workload.input_tokens and not workload.output_tokens:
+        workload = workload.model_copy(update={"output_tokens": 2})
+    requests_within_context(run, engine, inputs.base_files.config, workload, random_text(None))
+
+
+def requests_within_context(
+    run: Run, engine: Engine, config: Config, workload: Workload, rows: Sequence[Row]
+) -> list[Request]:
+    recipe = run.recipe
+    context = engine.context_length(config, recipe.engine.flags, recipe.context_length)
+    try:
+        return build_requests(workload, rows, context)
+    except BadInput as error:
+        if context == engine.context_length(config, {}, recipe.context_length):
+            raise
+        raise BadInput(f"{error} Here a flag in engine.flags sets it, so raise that.") from None

@@ -1,0 +1,83 @@
+"""Quantizing one candidate, or taking in a prebuilt one, and checking its files."""
+
+from pathlib import Path
+
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.layout import UNQUANTIZED, read_layout
+from pipeline.errors import Rejected
+from pipeline.findings import describe, errors_in
+from pipeline.quantize import Artifact, Job, quantize_into, resident_bytes
+from pipeline.report import CandidateReport
+from pipeline.runtime.files import digest_of
+from pipeline.runtime.resources import ResourceRequest
+from pipeline.runtime.store import MODEL_FOLDER
+from pipeline.steps.candidate import BuiltCandidate, CandidateInputs
+from pipeline.steps.check import CheckedModel, check_folder
+from pipeline.steps.plan import artifact_bytes
+from pipeline.steps.run import Run
+
+
+def check_artifact(
+    run: Run, source: CandidateInputs, name: str, folder: Path, key: object
+) -> CheckedModel:
+    model = check_folder(
+        run, name, folder, [key, source.tuned.digest], source.tuned.folder, source.engine_release
+    )
+    known = source.tuned.inspected.checked.findings
+    own = [found for found in model.inspected.checked.findings if found not in known]
+    if errors := errors_in(run.note(own, name)):
+        raise Rejected(describe(errors))
+    return model
+
+
+def quantize_candidate(
+    run: Run, source: CandidateInputs, candidate: CandidateReport
+) -> BuiltCandidate:
+    name, plan = candidate.name, candidate.plan
+    if candidate.status != "ready" or not plan:
+        return BuiltCandidate(candidate)
+    if name == UNQUANTIZED:
+        return BuiltCandidate(candidate, source.tuned)
+    if prebuilt := source.inputs.prebuilt.get(name):
+        files = Checkpoint(prebuilt.folder)
+        layout = read_layout(files.config)
+        artifact = Artifact(
+            scheme=plan.scheme,
+            format=layout.container if layout else "safetensors",
+            group_size=plan.group_size,
+        )
+        model = check_artifact(
+            run, source, name, prebuilt.folder, prebuilt.origin(files.files).digest
+        )
+        return BuiltCandidate(candidate, model).updated(artifact=artifact)
+
+    job = Job(
+        scheme=name,
+        format=run.recipe.format,
+        group_size=plan.group_size,
+        kv_scales=run.recipe.calibration.kv_scales,
+    )
+    text, size = job.text(source.corpus.calibration), source.tuned.files.weights_bytes
+    resident = resident_bytes(source.tuned.files, job, sum(map(len, text)))
+
+    def quantize(entry: Path) -> Artifact:
+        arguments = (
+            source.tuned.folder,
+            job,
+            source.corpus.calibration,
+            entry / MODEL_FOLDER,
+            run.compute,
+        )
+        run.prewarm(f"drift {name}", "pipeline.evaluate.logits")
+        return run.run_in_subprocess(f"quantize {name}", quantize_into, *arguments)
+
+    request = ResourceRequest(
+        gpu=resident, host=size, disk=2 * artifact_bytes(run, candidate, size)
+    )
+    stored = run.step(
+        f"quantize {name}", [source.tuned.digest, job, digest_of(text)], Artifact, quantize, request
+    )
+    run.note(stored.result.findings)
+    return BuiltCandidate(
+        candidate, check_artifact(run, source, name, stored.folder / MODEL_FOLDER, stored.digest)
+    ).updated(artifact=stored.result)

@@ -1,0 +1,98 @@
+"""Writing the winner, its launch and its evidence as a release."""
+
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pipeline.evaluate.drift_results import Verdict
+from pipeline.manifest import Lineage, Manifest, Profile, Release, Weights, write_release
+from pipeline.manifest.schema import AdapterLineage, QualityLimits
+from pipeline.runtime import host
+from pipeline.runtime.store import library_versions
+from pipeline.search import Race, SearchContext
+from pipeline.steps.candidate import BuiltCandidate
+from pipeline.steps.read_inputs import Inputs
+from pipeline.steps.run import Run
+
+RELEASE = "release"  # its folder in the run's
+
+
+def _without_text(verdict: Verdict | None) -> Verdict | None:
+    """The worst tokens quote the user's data, and a manifest travels."""
+    if verdict is None:
+        return None
+    parts = {"held_out": verdict.held_out, "general": verdict.general}
+    return verdict.model_copy(
+        update={key: part and part.model_copy(update={"worst": []}) for key, part in parts.items()}
+    )
+
+
+def _profile(context: SearchContext, result: Race) -> Profile:
+    winner, workload, quality = result.winner, context.recipe.workload, context.recipe.quality
+    assert winner and winner.startup and winner.served and winner.measured
+    device = re.sub(r"[^a-z0-9]+", "-", context.machine.device.name.lower()).strip("-")
+    count = f"x{context.machine.count}" if context.machine.count > 1 else ""
+    return Profile(
+        name=f"{device}{count}-{workload.goal}",
+        weights=winner.trial.candidate,
+        machine=context.machine,
+        host_cpu=host.cpu_name(),
+        engine=context.engine.name,
+        engine_version=context.engine.version,
+        engine_tested=context.engine.tested,
+        flags=result.flags,
+        env=result.env,
+        startup=winner.startup,
+        workload=workload.model_copy(
+            update={"trace": workload.trace and Path(workload.trace).name}
+        ),
+        lengths=context.lengths,
+        quality=QualityLimits(max_kl=quality.max_kl, min_top1=quality.min_top1),
+        served_drift=winner.served,
+        measured=winner.measured,
+        baseline=result.baseline,
+        measured_at=winner.measured_at,
+        why=result.why,
+    )
+
+
+def release_winner(
+    run: Run, inputs: Inputs, context: SearchContext, result: Race, built: Sequence[BuiltCandidate]
+) -> Release:
+    profile = _profile(context, result)
+    winner = next(one for one in built if one.report.name == profile.weights)
+    assert winner.model and result.winner
+    artifact = winner.report.artifact
+    weights = Weights(
+        scheme=artifact.scheme if artifact else profile.weights,
+        format=artifact.format if artifact else "safetensors",
+        group_size=artifact.group_size if artifact else None,
+        kept_layers=artifact.kept_layers if artifact else [],
+        files=winner.model.inspected.files,
+        drift=_without_text(winner.report.drift),
+    )
+    lineage = Lineage(
+        base=inputs.base,
+        adapters=[AdapterLineage(**dict(adapter)) for adapter in inputs.adapters],
+        data=inputs.data,
+        libraries=library_versions(),
+        merge_kl=run.report.merge.kl if run.report.merge else None,
+        fixes=run.report.fixes,
+    )
+    manifest = Manifest(
+        name=run.recipe.name,
+        created_at=profile.measured_at,  # not the clock, so that a repeated run is the same release
+        lineage=lineage,
+        weights={profile.weights: weights},
+        profiles=[profile],
+    )
+    run.record(winner=result.winner.trial.label, why=result.why)
+    return keep_release(run, manifest, {profile.weights: winner.model.folder})
+
+
+def keep_release(run: Run, manifest: Manifest, sources: Mapping[str, Path]) -> Release:
+    shutil.rmtree(run.folder / RELEASE, ignore_errors=True)
+    release = write_release(manifest, sources, run.folder / RELEASE)
+    run.record(manifest=str(release.path))
+    return release

@@ -1,0 +1,39 @@
+"""Tokenizing the data, and splitting it into calibration and held-out rows."""
+
+from pathlib import Path
+
+from pipeline.data.corpus import Corpus
+from pipeline.evaluate.drift_results import NO_USER_DATA
+from pipeline.evaluate.general_text import GeneralText, build_corpus
+from pipeline.runtime.files import digest_of
+from pipeline.steps.check import CheckedModel
+from pipeline.steps.read_inputs import Inputs
+from pipeline.steps.run import Run
+
+
+def split_data(
+    run: Run, inputs: Inputs, model: CheckedModel, sampled: GeneralText | None
+) -> Corpus:
+    recipe, quality = run.recipe, run.recipe.quality
+    general = sampled.examples if sampled else inputs.general
+    if not inputs.examples:
+        run.note([NO_USER_DATA.found("The recipe names no data.")])
+
+    def make(_: Path) -> Corpus:
+        with run.in_process:
+            return build_corpus(
+                model.folder,
+                inputs.examples,
+                general,
+                recipe.calibration,
+                quality,
+                recipe.trust_remote_code,
+            )
+
+    settings = [
+        recipe.calibration.model_copy(update={"general_data": None}),
+        quality.samples,
+        quality.length,
+    ]
+    texts = [inputs.data and inputs.data.digest, digest_of(sorted(map(repr, general)))]
+    return run.step("split the data", [model.digest, texts, settings], Corpus, make).result
