@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-oldest lint interop
+.PHONY: install demo test test-fast test-oldest lint interop
 
 install: .venv/installed
 
@@ -17,6 +17,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# All that needs no real server and no training. tests/conftest.py marks the rest.
+test-fast: install
+	$(BIN)/pytest -m "not slow"
 
 # A quick share of the tests, with each direct dependency but torch at its lower bound.
 test-oldest: .venv-oldest/installed

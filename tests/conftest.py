@@ -9,6 +9,27 @@ from benchmarks.shape import SEVEN_B
 from tests import tiny
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+# Fixtures that start a real server or train a model.
+SLOW_FIXTURES = {"fine_tune", "prefect", "mlflow_server", "oci_server"}
+SLOW_TARGETS = {"mlflow", "oci"}  # the `target` fixture starts their servers as it runs
+# Their tests start servers, trainers or other environments themselves.
+SLOW_PATHS = ["flows/test_triggers.py", "interop", "registry/test_oci.py", "test_callback.py"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test-fast`")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        if (
+            SLOW_FIXTURES.intersection(item.fixturenames)
+            or str(target) in SLOW_TARGETS
+            or any(item.path.is_relative_to(Path(__file__).parent / one) for one in SLOW_PATHS)
+        ):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
