@@ -63,9 +63,9 @@ def layer_errors(
 
     reference, errors = logprobs(), []
     for at in progress.track(range(len(ours)), "layers"):
-        original, ours[at] = ours[at], theirs[at]
+        failed, ours[at] = ours[at], theirs[at]
         errors.append(float((reference.exp() * (reference - logprobs())).sum(-1).mean()))
-        ours[at] = original
+        ours[at] = failed
     return errors
 
 
@@ -83,7 +83,7 @@ def layers_to_keep(errors: list[float], share: float) -> list[int]:
 def repair_into(
     source: Path,
     artifact: Path,
-    original: Artifact,
+    failed: Artifact,
     share: float,
     windows: list[Tokens],
     out: Path,
@@ -96,10 +96,10 @@ def repair_into(
     out.mkdir(exist_ok=True)
     restore_layers(Checkpoint(source), Checkpoint(artifact), kept, out)
     found = REPAIRED.found(
-        f"{original.scheme} keeps {len(kept)} of {len(errors)} layers in 16 bits: {some(kept, 12)}.",
+        f"{failed.scheme} keeps {len(kept)} of {len(errors)} layers in 16 bits: {some(kept, 12)}.",
         layers=kept,
     )
-    seconds = original.seconds + time.monotonic() - started
-    return original.model_copy(
-        update={"kept_layers": kept, "findings": [*original.findings, found], "seconds": seconds}
+    seconds = failed.seconds + time.monotonic() - started
+    return failed.model_copy(
+        update={"kept_layers": kept, "findings": [*failed.findings, found], "seconds": seconds}
     )
