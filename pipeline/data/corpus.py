@@ -6,9 +6,11 @@ from itertools import chain, islice
 from typing import Any
 
 from pipeline.data.chat_template import TemplateFailure, render_chat
+from pipeline.data.reply import Reply
 from pipeline.data.rows import Example
 from pipeline.errors import BadInput
 from pipeline.record import Record
+from pipeline.runtime.files import digest_of
 
 Tokens = list[int]
 
@@ -19,6 +21,15 @@ class Row(Record):
     tokens: Tokens
     prompt_length: int  # where the last answer starts; for plain text, the middle
     is_chat: bool = False
+    # The body for the chat endpoint, without the model: the messages before the answer, and any
+    # tools, response_format and other fields. None for plain text, or with no chat template.
+    request: dict[str, Any] | None = None
+    answer: Reply | None = None  # None: the row is only a prompt
+
+    @property
+    def id(self) -> str:
+        """A short hash of the request and its expected answer, whatever the tokenizer."""
+        return digest_of([self.request or self.tokens, self.answer])[:12]
 
     @property
     def prompt(self) -> Tokens:

@@ -4,7 +4,9 @@ from pipeline.recipe.load import load_recipe, validated
 from pipeline.recipe.schema import (
     Adapter,
     Calibration,
+    Columns,
     EngineSettings,
+    Evaluation,
     Flags,
     Format,
     Name,
@@ -20,7 +22,9 @@ from pipeline.recipe.schema import (
 __all__ = [
     "Adapter",
     "Calibration",
+    "Columns",
     "EngineSettings",
+    "Evaluation",
     "Flags",
     "Format",
     "Name",

@@ -125,6 +125,10 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
     def place(target: str) -> str:
         return target if "://" in target else str((folder / Path(target).expanduser()).resolve())
 
+    file, colon, function = recipe.evaluation.scorer.rpartition(":")
+    scorer = (
+        f"{place(file)}:{function}" if colon and file.endswith(".py") else recipe.evaluation.scorer
+    )
     engine = recipe.engine
     if engine.command and "/" in engine.command[0]:
         program = str((folder / Path(engine.command[0]).expanduser()).absolute())
@@ -138,6 +142,7 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
                 for one in recipe.candidates
             ),
             "calibration": moved(recipe.calibration, "general_data"),
+            "evaluation": moved(recipe.evaluation, "data").model_copy(update={"scorer": scorer}),
             "workload": moved(recipe.workload, "trace"),
             "targets": tuple(
                 one.model_copy(update={"workload": one.workload and moved(one.workload, "trace")})

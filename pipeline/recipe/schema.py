@@ -59,6 +59,32 @@ def _flag_names(flags: dict[str, Any]) -> dict[str, Any]:
     return _no_secrets(named)
 
 
+SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (1e-9, 1),
+    "top_k": (-1, 10**9),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-9, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "max_tokens": (1, 10**9),
+}
+
+
+def _sampling(given: dict[str, float]) -> dict[str, float]:
+    settings = {_key(name): value for name, value in given.items()}
+    for name, value in settings.items():
+        if name not in SAMPLING_RANGES:
+            raise ValueError(f"unknown key {name!r}. Known: {', '.join(SAMPLING_RANGES)}")
+        low, high = SAMPLING_RANGES[name]
+        if not low <= value <= high:
+            raise ValueError(f"{name} is {value}, and must be from {low:g} to {high:g}")
+        if name in ("top_k", "max_tokens"):
+            settings[name] = int(value)
+    return settings
+
+
+Sampling = Annotated[dict[str, int | float], AfterValidator(_sampling)]
 Lower = BeforeValidator(_lower)
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
 Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=96)]
@@ -150,6 +176,8 @@ class Quality(Section):
     max_kl: PositiveFloat = 0.10
     """The limit on the mean KL divergence from the merged model to the candidate, in nats for each
     token of the held-out rows."""
+    max_answer_kl: PositiveFloat | None = None
+    """The limit on mean KL over the answers' tokens alone. Default: a fifth of `max_kl`."""
     min_top1: Share = 0.88
     """The smallest share of positions at which both models must rank the same token first."""
     min_retention: Annotated[float, Field(le=1)] | None = 0.5
@@ -170,6 +198,50 @@ class Quality(Section):
     repair: bool = True
     """Whether to keep the most sensitive layers in 16 bits when a 4-bit candidate misses a
     limit."""
+
+    @property
+    def answer_kl_limit(self) -> float:
+        return self.max_answer_kl or self.max_kl / 5
+
+
+class Evaluation(Section):
+    """Accuracy on your own task, measured on each candidate's answers in the real engine."""
+
+    data: str | None = None
+    """A file or hub data set that the model was not trained on. Its rows then judge accuracy,
+    drift and speed. Default: rows held out from `data`."""
+    scorer: str = "auto"
+    """`exact`, `number`, `contains`, `json`, `tool-call`, `chrf`, or your own function as
+    `file.py:name`. `auto` chooses one that suits the rows, and `none` skips accuracy."""
+    samples: PositiveInt | None = None
+    """The most rows to score. Default: 2,000 on a GPU, and 64 on a CPU."""
+    max_drop: Share = 0.03
+    """A candidate is rejected if it is shown to score this much below the unquantized model.
+    Scores run from 0 to 1, so 0.03 is three points."""
+    sampling: Sampling = {}
+    """How the scored answers are sampled. Default: greedy, with a `max_tokens` that leaves room
+    for the rows' own answers."""
+
+
+class Columns(Section):
+    """A mapping for data whose columns tuneship doesn't recognize, or would read otherwise."""
+
+    prompt: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """The column that holds the user's turn. Several are joined, with an empty line between."""
+    answer: str | None = None
+    """The column that holds the expected answer."""
+    system: str | None = None
+    """The column that holds the system prompt."""
+    messages: str | None = None
+    """The column that holds a whole conversation, in place of `prompt`."""
+    reasoning: str | None = None
+    """The column that holds the answer's reasoning."""
+    tools: str | None = None
+    """The column that holds the tools' definitions."""
+    text: str | None = None
+    """The column that holds plain text, in place of `prompt` and `answer`."""
+    ignore: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Columns that are not meant to reach the model."""
 
 
 class Slo(Section):
@@ -220,6 +292,9 @@ class Workload(Section):
     trace: str | None = None
     """A file of recorded requests, each with an `input_length` and an `output_length` in tokens. It
     takes the place of a preset and of the token counts."""
+    sampling: Sampling = {}
+    """Sampling for the probes' requests, as in `{temperature: 0.7}`. Default: each logged
+    request's own, and else the model's generation config."""
 
     @model_validator(mode="before")
     @classmethod
@@ -323,6 +398,8 @@ class Recipe(Section):
     data: str | None = None
     """A file or hub data set of your examples. It is split into calibration text and held-out rows,
     which measure drift and supply the benchmark's prompts. Without it, general text is used."""
+    columns: Columns = Columns()
+    """Which column of your data holds what. Default: recognized by their names."""
     candidates: (
         Annotated[
             tuple[Annotated[SchemeName | Prebuilt, Lower], ...],
@@ -348,6 +425,8 @@ class Recipe(Section):
     """The text that the quantizers calibrate on."""
     quality: Quality = Quality()
     """The limits on drift from the merged model."""
+    evaluation: Evaluation = Evaluation()
+    """How accuracy on your own task is measured, and how much of it a candidate may lose."""
     workload: Workload = Workload()
     """The traffic to measure under, and the objective."""
     target: Target = Target()
