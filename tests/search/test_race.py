@@ -89,7 +89,7 @@ def test_a_search_adds_flags_that_gain_and_confirms_them(engine, new_context, mo
     monkeypatch.setattr(Vllm, "propose", propose)
     rules = {"^bf16": {"token_ms": 200}, "^awq": SLOW, "^awq.*max-num-seqs": FAST}
     engine.set_rules(rules | {"stream-interval": {"token_ms": 200}})
-    result = race(new_context())
+    result = race(replace(new_context(), requests=[Request(prompt=[5] * 8, output_tokens=2)]))
     names = [one.name for one in result.rounds]
     assert names[:3] == ["search 1", "search 2", "confirmation 1"]
     assert result.winner.trial.label == "awq max-num-seqs=8"
