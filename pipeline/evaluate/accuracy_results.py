@@ -12,7 +12,7 @@ class AccuracyComparison(Record):
     drop: float
     """The reference's score minus the candidate's."""
     interval: tuple[float, float]
-    """Of the drop."""
+    """Of the drop. Each end is a one-sided 95% bound, so together they are a 90% interval."""
     lost: int
     """Rows on which the candidate scores lower than the reference."""
     gained: int
