@@ -7,8 +7,8 @@ from pipeline.bench.goodput import GoodputSearch
 from pipeline.bench.load import Probe
 from pipeline.bench.measurement import UNITS, Measurement
 from pipeline.bench.prober import Observation, Prober, warm_up
-from pipeline.bench.requests import Request
-from pipeline.bench.stats import Figures, over_rounds, tokens_per_s
+from pipeline.bench.requests import Request, request_kind, with_sampling
+from pipeline.bench.stats import Figures, over_rounds, request_ms, tokens_per_s
 from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import Turns
 from pipeline.engines.client import Endpoint
@@ -44,6 +44,7 @@ class Benchmarker:
         self.workload, self.probe_s, self.streams = workload, tuning.probe_s, streams
         self.first_request_ms: float | None = None
         self._first_seed = seed * ROUNDS_PER_SEED
+        requests = with_sampling(requests, workload.sampling)
         self._prober = Prober(endpoint, requests, workload.slo, throttle)
         self._search = GoodputSearch(self._prober, streams, tuning.probe_s, expected)
         self._rounds: list[Observation] = []
@@ -52,6 +53,11 @@ class Benchmarker:
     def probes(self) -> list[Probe]:
         """One for each round at a fixed load. A goodput search has none."""
         return [one.probe for one in self._rounds]
+
+    @property
+    def retries(self) -> int:
+        """How often a measured request was sent again after HTTP 429."""
+        return sum(self._prober.retries)
 
     def warm_up(self) -> None:
         self.first_request_ms = warm_up(self._prober.endpoint, self._prober.requests, self.streams)
@@ -75,10 +81,11 @@ class Benchmarker:
 
     def _fixed_load_result(self) -> Measurement:
         goal, figures = self.workload.goal, self._prober.figures(*self._rounds)
+        requests, expected = self._prober.requests, None
+        if request_kind(requests) == "chat":
+            expected = statistics.fmean(request.output_tokens for request in requests)
         scores = [
-            tokens_per_s(probe)
-            if goal == "throughput"
-            else 1000 * statistics.fmean(sample.end_to_end for sample in probe.samples)
+            tokens_per_s(probe) if goal == "throughput" else request_ms(probe, expected)
             for probe in self.probes
         ]
         return Measurement(

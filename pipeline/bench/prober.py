@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeline.bench.load import Probe, closed_loop, open_loop
 from pipeline.bench.requests import Request
@@ -31,10 +31,7 @@ def _without_failures(probe: Probe) -> Probe:
 
 def warm_up(endpoint: Endpoint, requests: Sequence[Request], streams: int) -> float:
     """Run one request, then a full batch. Returns the cold request's TTFT in milliseconds."""
-    short = [
-        Request(prompt=request.prompt, output_tokens=min(WARM_UP_TOKENS, request.output_tokens))
-        for request in requests
-    ]
+    short = [request.shortened(WARM_UP_TOKENS) for request in requests]
     first = _without_failures(closed_loop(endpoint, short, 1, 0))
     _without_failures(closed_loop(endpoint, short, streams, 0))
     return 1000 * first.samples[0].ttft
@@ -58,6 +55,7 @@ class Prober:
     requests: Sequence[Request]
     slo: Slo
     throttle: Throttle | None  # None: the server's GPU may not be this machine's
+    retries: list[int] = field(default_factory=list)  # of each probe so far
 
     def send(
         self, seconds: float, seed: int = 0, *, streams: int = 1, rate: float | None = None
@@ -78,6 +76,7 @@ class Prober:
                 else:
                     probe = closed_loop(endpoint, requests, streams, seconds, seed)
             after = read_counters(endpoint)
+            self.retries.append(probe.retries)
             return Observation(
                 _without_failures(probe),
                 streams=None if rate else streams,

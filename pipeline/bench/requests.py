@@ -2,30 +2,61 @@
 
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, cycle, islice
+from typing import Any, Literal, Self
 
 from pipeline.data.corpus import BENCH_PROMPTS, Row, Tokens
 from pipeline.data.trace import read_trace
 from pipeline.errors import BadInput
 from pipeline.recipe import Workload
 from pipeline.record import Record
+from pipeline.runtime import progress
 
 OUTPUT_TOKENS = 128
 SAMPLED_LENGTHS = 16
+# For a row with no answer: the token limit that it gets, and the least room that it needs.
+UNANSWERED_LIMIT, UNANSWERED_ROOM = 1024, 16
+LEAST_LIMIT = 64
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
+# A probe sets these itself, and times one answer for each request.
+OWN_FIELDS = {*LIMIT_FIELDS, "model", "n", "stream", "stream_options"}
 
 
 class Request(Record):
     prompt: Tokens
-    output_tokens: int
+    output_tokens: int  # exact if the length is fixed, and otherwise expected
+    chat: dict[str, Any] | None = None  # the body for the chat endpoint, sent in place of `prompt`
+    max_tokens: int | None = None  # the limit of an answer that ends where it ends
+    sampling: dict[str, int | float] = {}  # overrides the body's own
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.max_tokens is None
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + self.output_tokens
+        """The most tokens that it can take."""
+        return len(self.prompt) + (self.max_tokens or self.output_tokens)
+
+    def shortened(self, tokens: int) -> Self:
+        """The same request, with an answer of at most that many tokens."""
+        limit = self.max_tokens and min(tokens, self.max_tokens)
+        return self.model_copy(
+            update={"output_tokens": min(tokens, self.output_tokens), "max_tokens": limit}
+        )
+
+
+def request_kind(requests: Sequence[Request]) -> Literal["chat", "lengths"]:
+    return "lengths" if all(request.is_fixed for request in requests) else "chat"
+
+
+def with_sampling(requests: Sequence[Request], sampling: Mapping[str, float]) -> list[Request]:
+    return [one.model_copy(update={"sampling": {**one.sampling, **sampling}}) for one in requests]
 
 
 class Lengths(Record):
-    """Means, and the longest prompt with its answer."""
+    """Means, and the most tokens that a prompt and its answer can take."""
 
     input_tokens: int
     output_tokens: int
@@ -78,11 +109,59 @@ def synthetic_requests(lengths: Lengths, vocabulary: int | None) -> list[Request
     return _cut(random_text(vocabulary), pairs, lengths.prefix_tokens)
 
 
-def build_requests(workload: Workload, rows: Sequence[Row], context: int) -> list[Request]:
-    def answer_length(row: Row) -> int:
-        own = len(row.tokens) - row.prompt_length if row.is_chat else 0
-        return workload.output_tokens or (own if own > 1 else OUTPUT_TOKENS)
+def _answer_tokens(row: Row) -> int:
+    """The length of the row's own answer, or 0 if it has none."""
+    own = len(row.tokens) - row.prompt_length if row.is_chat else 0
+    return own if own > 1 else 0
 
+
+def _chat_requests(rows: Sequence[Row], context: int) -> list[Request]:
+    """The rows' own requests. The limit is there only to end an answer that never would."""
+    known = sorted(filter(None, map(_answer_tokens, rows)))
+    usual = round(statistics.fmean(known)) if known else OUTPUT_TOKENS
+    generous = max(LEAST_LIMIT, 2 * known[len(known) * 95 // 100]) if known else UNANSWERED_LIMIT
+    requests = []
+    for row in rows:
+        own, room = _answer_tokens(row), context - row.prompt_length
+        if not row.request or room < (own or UNANSWERED_ROOM):
+            continue
+        asked = next(filter(None, map(row.request.get, LIMIT_FIELDS)), None)
+        limit = min(room, max(generous, 3 * own))
+        if isinstance(asked, int) and asked > 0:
+            limit = min(limit, asked)
+        chat = {key: value for key, value in row.request.items() if key not in OWN_FIELDS}
+        expected = min(own or usual, limit)
+        requests.append(
+            Request(prompt=row.prompt, output_tokens=expected, chat=chat, max_tokens=limit)
+        )
+    if not requests:
+        raise BadInput(
+            f"No request in the data fits the context of {context} tokens with its answer. The "
+            f"shortest has {min(len(row.tokens) for row in rows)}. Raise context_length."
+        )
+    if skipped := len(rows) - len(requests):
+        progress.log.info(
+            f"Probes skip {skipped} of {len(rows)} rows, which don't fit the context of {context}."
+        )
+    return requests
+
+
+def gives_lengths(workload: Workload) -> bool:
+    return bool(workload.trace or workload.input_tokens or workload.output_tokens)
+
+
+def build_requests(workload: Workload, rows: Sequence[Row], context: int) -> list[Request]:
+    """The rows' chat requests. They are completions of fixed lengths if the workload gives
+    lengths, or if most rows are plain text."""
+
+    def answer_length(row: Row) -> int:
+        return workload.output_tokens or _answer_tokens(row) or OUTPUT_TOKENS
+
+    chats = [row for row in rows if row.request]
+    if chats and 2 * len(chats) >= len(rows) and not gives_lengths(workload):
+        if plain := len(rows) - len(chats):
+            progress.log.info(f"Probes skip {plain} of {len(rows)} rows, which are plain text.")
+        return _chat_requests(chats, context)
     if workload.trace:
         lengths = read_trace(workload.trace)
         lengths = random.Random(0).sample(lengths, min(len(lengths), 4 * BENCH_PROMPTS))

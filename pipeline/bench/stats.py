@@ -52,6 +52,8 @@ class Figures(Record):
     client_bound: bool
     server: ServerSide | None = None
     gpu_busy: float | None = None  # the share of the time in which the GPU ran a kernel
+    output_tokens: float | None = None  # the mean of a request
+    cut_off_share: float | None = None  # of the answers, those that a token limit ended
     rounds: list[dict[str, float]] = []
 
 
@@ -106,7 +108,24 @@ def meets(sample: Sample, slo: Slo) -> bool:
 
 def tokens_per_s(probe: Probe) -> float:
     """Waiting for the longest answer at a probe's end says more of the probe than of the server."""
+    if probe.loaded_tokens is not None:
+        return probe.loaded_tokens / probe.loaded_seconds
     return sum(sample.tokens for sample in probe.samples if not sample.error) / probe.loaded_seconds
+
+
+def request_ms(probe: Probe, answer_tokens: float | None) -> float:
+    """The mean time of a request, had its answer that many tokens. None: as long as it was.
+
+    At one length for all servers, none gains by stopping early. Where every answer was a single
+    token, a later token is taken to cost as much as the first.
+    """
+    samples = probe.samples
+    if answer_tokens is None:
+        return 1000 * statistics.fmean(sample.end_to_end for sample in samples)
+    ttft = statistics.fmean(sample.ttft for sample in samples)
+    later = sum(sample.tokens - 1 for sample in samples)
+    per_token = sum(sample.decode_seconds for sample in samples) / later if later else ttft
+    return 1000 * (ttft + per_token * (answer_tokens - 1))
 
 
 def round_figures(probe: Probe) -> dict[str, float]:
@@ -154,5 +173,7 @@ def summarize(
         attainment=sum(meets(sample, slo) for sample in samples) / len(samples),
         client_bound=max(probe.client_load for probe in probes) > BUSY_CLIENT,
         server=server,
+        output_tokens=statistics.fmean(sample.tokens for sample in good) if good else None,
+        cut_off_share=statistics.fmean(sample.cut_off for sample in good) if good else None,
         rounds=[round_figures(probe) for probe in probes],
     )

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from pipeline.bench import load
+from pipeline.bench import load, sender
 from pipeline.bench.requests import Request
 from pipeline.bench.stats import percentile, summarize
 from pipeline.engines.client import Endpoint
@@ -54,7 +54,7 @@ def answering():
     ],
 )
 def test_a_faulty_stream_is_a_failure(events, delay, cause, answering, monkeypatch):
-    monkeypatch.setattr(load, "SILENCE_SECONDS", 0.5 if delay else 60)
+    monkeypatch.setattr(sender, "SILENCE_SECONDS", 0.5 if delay else 60)
     figures = summarize([load.closed_loop(answering(events, delay)[0], REQUESTS, 1, 0)], Slo())
     assert figures.attainment == 0 and cause in figures.first_failure
 
