@@ -35,9 +35,13 @@ class Request(Record):
         return self.max_tokens is None
 
     @property
+    def limit(self) -> int:
+        return self.max_tokens or self.output_tokens
+
+    @property
     def length(self) -> int:
         """The most tokens that it can take."""
-        return len(self.prompt) + (self.max_tokens or self.output_tokens)
+        return len(self.prompt) + self.limit
 
     def shortened(self, tokens: int) -> Self:
         """The same request, with an answer of at most that many tokens."""
@@ -115,8 +119,11 @@ def _answer_tokens(row: Row) -> int:
     return own if own > 1 else 0
 
 
-def _chat_requests(rows: Sequence[Row], context: int) -> list[Request]:
-    """The rows' own requests. The limit is there only to end an answer that never would."""
+def _chat_requests(rows: Sequence[Row], context: int, max_tokens: int) -> list[Request]:
+    """The rows' own requests, each with a token limit that only ends an answer that never would.
+
+    `max_tokens` is the workload's own limit, or 0.
+    """
     known = sorted(filter(None, map(_answer_tokens, rows)))
     usual = round(statistics.fmean(known)) if known else OUTPUT_TOKENS
     generous = max(LEAST_LIMIT, 2 * known[len(known) * 95 // 100]) if known else UNANSWERED_LIMIT
@@ -126,8 +133,8 @@ def _chat_requests(rows: Sequence[Row], context: int) -> list[Request]:
         if not row.request or room < (own or UNANSWERED_ROOM):
             continue
         asked = next(filter(None, map(row.request.get, LIMIT_FIELDS)), None)
-        limit = min(room, max(generous, 3 * own))
-        if isinstance(asked, int) and asked > 0:
+        limit = min(room, max_tokens or max(generous, 3 * own))
+        if not max_tokens and isinstance(asked, int) and asked > 0:
             limit = min(limit, asked)
         chat = {key: value for key, value in row.request.items() if key not in OWN_FIELDS}
         expected = min(own or usual, limit)
@@ -161,7 +168,7 @@ def build_requests(workload: Workload, rows: Sequence[Row], context: int) -> lis
     if chats and 2 * len(chats) >= len(rows) and not gives_lengths(workload):
         if plain := len(rows) - len(chats):
             progress.log.info(f"Probes skip {plain} of {len(rows)} rows, which are plain text.")
-        return _chat_requests(chats, context)
+        return _chat_requests(chats, context, int(workload.sampling.get("max_tokens", 0)))
     if workload.trace:
         lengths = read_trace(workload.trace)
         lengths = random.Random(0).sample(lengths, min(len(lengths), 4 * BENCH_PROMPTS))

@@ -59,7 +59,7 @@ class Sender:
             **(request.chat or {"prompt": request.prompt}),
             **request.sampling,
             "model": self.endpoint.model,
-            "max_tokens": request.max_tokens or request.output_tokens,
+            "max_tokens": request.limit,
             "stream": True,
             "stream_options": {"include_usage": True},
             **dialect.cache_isolation_fields(self._salt),
@@ -73,7 +73,8 @@ class Sender:
                 if response.status == HTTPStatus.OK:
                     async for data in response.content.iter_any():
                         reader.feed(data, self.now())
-                    return reader.close(self.now())
+                    reader.close(self.now())
+                    return
                 said = await response.text(errors="replace")
             if response.status != HTTPStatus.TOO_MANY_REQUESTS or attempt == MOST_RETRIES:
                 raise ValueError(f"HTTP {response.status}: {said[:200]}")
@@ -85,7 +86,7 @@ class Sender:
         request = self._next_request()
         if share:
             request = request.shortened(max(1, round(share * request.output_tokens)))
-        reader = StreamReader(sample, is_chat=bool(request.chat))
+        reader = StreamReader(sample, bool(request.chat), request.limit)
         try:
             await self._read(request, reader)
         except TimeoutError:

@@ -41,8 +41,8 @@ class Sample:
 class StreamReader:
     """Fills a sample from the server-sent events of a completion or a chat completion."""
 
-    def __init__(self, sample: Sample, is_chat: bool) -> None:
-        self.sample, self.is_chat = sample, is_chat
+    def __init__(self, sample: Sample, is_chat: bool, limit: int) -> None:
+        self.sample, self.is_chat, self.limit = sample, is_chat, limit
         self.finish_reason: str | None = None
         self._silent: list[float] = []  # chunks with no output, up to the finish
         self._partial_line = b""
@@ -86,7 +86,7 @@ class StreamReader:
             raise ValueError(f"the stream was cut after {len(chunks)} chunks")
         if not chunks:  # only special tokens, or text that a parser held back to the end
             chunks += silent[-1:] if self.is_chat else silent
-        elif not self.is_chat and len(chunks) + len(silent) == sample.tokens:
+        elif not self.is_chat and len(chunks) + len(silent) == (sample.tokens or self.limit):
             sample.chunks = sorted(chunks + silent)  # each chunk was a token, with or without text
         elif self.finish_reason != "length" and sample.tokens > len(chunks) and silent:
             # The stop token is counted but has no text. It took a step, however late its chunk is.
