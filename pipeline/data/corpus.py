@@ -1,35 +1,39 @@
 """Examples as token ids: held-out rows for drift and benchmarks, packed windows to calibrate on."""
 
-import hashlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from pipeline.data.chat_template import TemplateFailure, render_chat
+from pipeline.data.chat_request import render_request
+from pipeline.data.chat_template import TemplateFailure
 from pipeline.data.reply import Reply
-from pipeline.data.rows import Example
+from pipeline.data.rows import Example, row_id, text_of
+from pipeline.data.splitting import split as split
 from pipeline.errors import BadInput
 from pipeline.record import Record
-from pipeline.runtime.files import digest_of
 
 Tokens = list[int]
 
 BENCH_PROMPTS = 256
+PROMPT_END_CHARACTERS = 8
 
 
 class Row(Record):
     tokens: Tokens
-    prompt_length: int  # where the last answer starts; for plain text, the middle
+    prompt_length: int  # where the answer starts; for plain text, the middle
     is_chat: bool = False
     # The body for the chat endpoint, without the model: the messages before the answer, and any
     # tools, response_format and other fields. None for plain text, or with no chat template.
     request: dict[str, Any] | None = None
     answer: Reply | None = None  # None: the row is only a prompt
+    text_id: str = ""  # the id of a row that has no request
+    clipped: bool = False  # it is longer than the model's context, so `tokens` holds only a part
 
     @property
     def id(self) -> str:
         """A short hash of the request and its expected answer, whatever the tokenizer."""
-        return digest_of([self.request or self.tokens, self.answer])[:12]
+        return self.text_id or row_id(self.request or self.tokens, self.answer)
 
     @property
     def prompt(self) -> Tokens:
@@ -41,61 +45,104 @@ class Corpus(Record):
     held_out: list[Row]  # whole rows; drift reads the first few, benchmarks all
     general: list[Tokens] = []  # held-out general text
     from_user: bool = True
+    overlap: int = 0  # held-out rows from a file of their own whose prompt is in the data too
 
     def drift_rows(self, samples: int, length: int) -> list[Tokens]:
         return [row.tokens[:length] for row in self.held_out[:samples]]
 
 
-def split(
-    examples: Iterable[Example], held_out: int, seed: int
-) -> tuple[list[Example], list[Example]]:
-    """Split by content, so that neither the rows' order nor a repeated prompt leaks across."""
-    groups: dict[bytes, dict[str, Example]] = {}
-    for example in examples:
-        prompt = " ".join(example.prompt.casefold().split())
-        digest = hashlib.sha256(f"{seed}:{prompt}".encode(errors="replace")).digest()
-        groups.setdefault(digest, {})[repr(example)] = example
-    if len(groups) < 2:
-        raise BadInput(
-            "The data has one distinct prompt, and two are needed to hold any out. "
-            "In a text file, put an empty line between documents."
-        )
-    ordered = [[row for _, row in sorted(groups[key].items())] for key in sorted(groups)]
-    count = min(held_out, max(1, len(ordered) // 3))
-    return [*chain.from_iterable(ordered[count:])], [rows[0] for rows in ordered[:count]]
-
-
-def _encode(tokenizer: Any, text: str, special: bool) -> Tokens:
+def _encodable(example: Example) -> Example:
     """JSON can hold half of an emoji, where a log cut the text short. Tokenizers refuse that."""
-    whole = text.encode(errors="replace").decode()
-    return list(tokenizer.encode(whole, add_special_tokens=special))
+    parts = [example.messages, example.text, example.fields]
+    written = json.dumps(parts, ensure_ascii=False, default=str).encode(errors="replace")
+    messages, text, fields = json.loads(written)
+    return Example(tuple(messages), text, fields)
+
+
+def _encode(tokenizer: Any, text: str, special: bool = False) -> Tokens:
+    return list(tokenizer.encode(text, add_special_tokens=special))
+
+
+def _chat_text(example: Example, tokenizer: Any, turns: int, answered: bool) -> str:
+    request = {**example.fields, "messages": example.messages[:turns]}
+    try:
+        return render_request(tokenizer, request, answered=answered)
+    except TemplateFailure as error:
+        raise BadInput(
+            f"The chat template refuses the row that starts {example.prompt[:40]!r}: {error}"
+        ) from None
+
+
+def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _answer_tokens(tokenizer: Any, prompt: str, whole: str) -> Tokens:
+    """What follows the prompt, even if the template rewrites earlier turns once it is answered."""
+    if whole.startswith(prompt):
+        return _encode(tokenizer, whole[len(prompt) :])
+    end = prompt[-PROMPT_END_CHARACTERS:]
+    if (at := whole.rfind(end, _shared_length(prompt, whole))) >= 0:
+        return _encode(tokenizer, whole[at + len(end) :])
+    asked, tokens = _encode(tokenizer, prompt), _encode(tokenizer, whole)
+    return tokens[_shared_length(asked, tokens) :]
+
+
+def whole_tokens(example: Example, tokenizer: Any) -> Tokens:
+    """The whole document or conversation, whichever of its turns is the one to be answered."""
+    example = _encodable(example)
+    if example.messages and tokenizer.chat_template:
+        answered = example.messages[-1]["role"] == "assistant"
+        return _encode(tokenizer, _chat_text(example, tokenizer, len(example.messages), answered))
+    parts = (
+        part
+        for turn in example.messages
+        for part in (
+            turn.get("reasoning"),
+            text_of(turn),
+            *(json.dumps(call["function"]) for call in turn.get("tool_calls", ())),
+        )
+    )
+    tools = json.dumps(example.fields["tools"]) if "tools" in example.fields else ""
+    text = example.text or "\n\n".join(filter(None, [tools, *parts]))
+    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return _encode(tokenizer, text, not has_start)
 
 
 def render(example: Example, tokenizer: Any) -> Row:
-    """Tokenize as vLLM's chat endpoint does: the template writes the special tokens itself."""
-    messages = list(example.messages)
-    if not messages or not tokenizer.chat_template:
-        text = example.text or "\n\n".join(message["content"] for message in messages)
-        rendered = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        tokens = _encode(tokenizer, text, not rendered)
-        return Row(tokens=tokens, prompt_length=(len(tokens) + 1) // 2)
+    """The row's prompt as the chat endpoint tokenizes it, followed by its answer."""
+    example = _encodable(example)
+    if not example.messages or not tokenizer.chat_template:
+        tokens = whole_tokens(example, tokenizer)
+        text_id = row_id(example.text or example.request, example.answer)
+        return Row(tokens=tokens, prompt_length=(len(tokens) + 1) // 2, text_id=text_id)
+    request, answer = example.request, example.answer
+    turns = len(request["messages"])
+    prompt = _chat_text(example, tokenizer, turns, False)
+    tokens = _encode(tokenizer, prompt)
+    prompt_length = len(tokens)
+    if answer:
+        tokens += _answer_tokens(tokenizer, prompt, _chat_text(example, tokenizer, turns + 1, True))
+    return Row(
+        tokens=tokens, prompt_length=prompt_length, is_chat=True, request=request, answer=answer
+    )
 
-    def encode(turns: Sequence[Any], prompt: bool) -> Tokens:
-        try:
-            text = render_chat(tokenizer, turns, add_generation_prompt=prompt)
-        except TemplateFailure as error:
-            raise BadInput(
-                f"The chat template refuses the row that starts {example.prompt[:40]!r}: {error}"
-            ) from None
-        return _encode(tokenizer, text, False)
 
-    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant" and at]
-    if not answers:
-        prompt = encode(messages, True)
-        return Row(tokens=prompt, prompt_length=len(prompt), is_chat=True)
-    tokens = encode(messages[: answers[-1] + 1], False)
-    asked = min(len(encode(messages[: answers[-1]], True)), len(tokens))
-    return Row(tokens=tokens, prompt_length=asked, is_chat=True)
+def clip(row: Row, context: int) -> Row:
+    """The row within a model's context. It keeps its request, and some of its answer."""
+    if len(row.tokens) <= context:
+        return row
+    tokens, prompt_length = row.tokens[:context], row.prompt_length
+    if not row.is_chat:
+        prompt_length = min(prompt_length, context // 2)
+    elif prompt_length >= context:
+        answer = row.tokens[prompt_length:][: context // 2]
+        prompt_length = context - len(answer)
+        tokens = row.prompt[-prompt_length:] + answer
+    return row.model_copy(
+        update={"tokens": tokens, "prompt_length": prompt_length, "clipped": True}
+    )
 
 
 def rendered(examples: Iterable[Example], tokenizer: Any) -> Iterator[Row]:

@@ -1,125 +1,100 @@
-"""Every common row shape, as a conversation or as plain text."""
+"""A row of the user's data, as a chat request with its answer or as plain text."""
 
+import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from pipeline.data.reply import Reply, ToolCall
+from pipeline.runtime.files import digest_of
 
 Message = dict[str, Any]
 
-CONVERSATIONS = ("messages", "conversations", "conversation")
-PAIRS = (
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("prompt", "chosen"),
-    ("question", "answer"),
-    ("query", "response"),
-    ("input", "output"),
-)
-TEXTS = ("text", "content")
-ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
-}
+
+def text_of(message: Message) -> str:
+    """A message's content as one text. Its parts are joined as the chat endpoint joins them."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["text"])
+
+
+def decoded(value: Any) -> Any:
+    """The value that a JSON text holds. Anything else is returned as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _reply(message: Message) -> Reply:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    return Reply(
+        content=text_of(message),
+        reasoning=message.get("reasoning", ""),
+        tool_calls=[
+            ToolCall(name=one["name"], arguments=decoded(one["arguments"])) for one in functions
+        ],
+    )
+
+
+def row_id(request: Any, answer: Reply | None) -> str:
+    """A short hash of a request and its answer. Releases store it, so it must never change."""
+    calls = [[call.name, call.arguments] for call in answer.tool_calls] if answer else []
+    return digest_of([request, answer and [answer.content, answer.reasoning, calls]])[:12]
 
 
 @dataclass(frozen=True)
 class Example:
+    """A whole conversation in the OpenAI chat format, or a document."""
+
     messages: tuple[Message, ...] = ()
     text: str = ""
+    fields: dict[str, Any] = field(default_factory=dict)  # the request's tools, temperature...
 
     @property
     def prompt(self) -> str:
-        """What two rows must not share across a split."""
-        asked = (message["content"] for message in self.messages if message["role"] == "user")
+        """The first user turn, by which a message names the row."""
+        asked = (text_of(message) for message in self.messages if message["role"] == "user")
         return next(asked, self.text)
 
     @property
     def characters(self) -> int:
-        parts = (part for message in self.messages for part in message.values())
+        parts = [part for message in (*self.messages, self.fields) for part in message.values()]
         return len(self.text) + sum(len(str(part)) for part in parts)
 
+    @property
+    def digest(self) -> bytes:
+        """A hash of the content, which puts rows in an order that their file has no part in."""
+        content = json.dumps([self.messages, self.text, self.fields], sort_keys=True, default=str)
+        return hashlib.sha256(content.encode()).digest()
 
-def _keyed(row: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in row.items()}
+    @property
+    def answer_index(self) -> int:
+        """The index of the turn to be answered, or the number of turns if it has no answer.
 
+        That is the last turn, except in two of three conversations that call tools, where it is
+        one of the calls. Otherwise the choice of tool would never be judged.
+        """
+        last = len(self.messages)
+        if self.fields.get("continue_final_message"):
+            return last
+        if last > 1 and self.messages[-1]["role"] == "assistant":
+            last -= 1
+        # These fields were sent for the last turn, and would force an earlier one.
+        if "response_format" in self.fields or self.fields.get("tool_choice", "auto") != "auto":
+            return last
+        calls = [at for at, turn in enumerate(self.messages) if at and turn.get("tool_calls")]
+        if not calls or "tools" not in self.fields:
+            return last
+        choice, third = divmod(int.from_bytes(self.digest[-8:], "big"), 3)
+        return calls[choice % len(calls)] if third else last
 
-def is_header(names: Iterable[Any]) -> bool:
-    keys = {str(name).strip().lower() for name in names}
-    return bool(keys & {*CONVERSATIONS, *TEXTS}) or any(keys >= set(pair) for pair in PAIRS)
+    @property
+    def request(self) -> dict[str, Any]:
+        """The body for the chat endpoint, without the model."""
+        return {"messages": list(self.messages[: self.answer_index]), **self.fields}
 
-
-def _content(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) for part in value):
-        return "".join(part.get("text") or "" for part in value).strip()
-    if isinstance(value, list | dict):
-        raise ValueError(f"expected text, and found {json.dumps(value, default=str)[:60]}.")
-    return "" if value is None else str(value).replace("\r\n", "\n").strip()
-
-
-def _message(turn: Any) -> Message:
-    if not isinstance(turn, dict):
-        raise ValueError(f"a turn must have a role and content, and this one is {turn!r:.60}.")
-    turn = _keyed(turn)
-    role = str(turn.get("role", turn.get("from"))).strip().lower()
-    if role not in ROLES:
-        raise ValueError(f"unknown role {role!r}. Use system, user, assistant or tool.")
-    extras = {key: turn[key] for key in ("tool_calls", "tool_call_id") if turn.get(key)}
-    content = _content(turn.get("content", turn.get("value")))
-    return {"role": ROLES[role], "content": content, **extras}
-
-
-def _turns(value: Any, role: str) -> list[Message]:
-    if isinstance(value, list):
-        return [_message(turn) for turn in value]
-    return [{"role": role, "content": text}] if (text := _content(value)) else []
-
-
-def _conversation(value: Any) -> list[Message]:
-    if isinstance(value, str):  # JSON inside a table's cell
-        value = json.loads(value)
-    if not isinstance(value, list):
-        raise ValueError("a conversation must be a list of turns.")
-    return _turns(value, "")
-
-
-def example_from(row: Any) -> Example | None:
-    """None for an empty row. Raises ValueError, for the caller to add the place."""
-    if isinstance(row, list):
-        row = {"messages": row}
-    if not isinstance(row, dict):
-        row = {"text": row}
-    row = _keyed(row)
-    if not any(str(value).strip() for value in row.values() if value):
-        return None
-    system = _turns(row.get("system") or row.get("system_prompt"), "system")
-    if key := next((key for key in CONVERSATIONS if row.get(key)), None):
-        turns = _conversation(row[key])
-        return Example(tuple(turns if turns and turns[0]["role"] == "system" else system + turns))
-    for ask, answer in PAIRS:
-        if ask in row and answer in row:
-            asked = row[ask]
-            if ask == "instruction":
-                detail = _content(row.get("input") or row.get("context"))
-                asked = f"{_content(asked)}\n\n{detail}"
-            if not (question := _turns(asked, "user")):
-                raise ValueError(f"{ask} is empty.")
-            earlier = [
-                message
-                for pair in (row["history"] if isinstance(row.get("history"), list) else [])
-                for text, role in zip(pair, ("user", "assistant"), strict=True)
-                for message in _turns(text, role)
-            ]
-            return Example((*system, *earlier, *question, *_turns(row[answer], "assistant")))
-    if key := next((key for key in TEXTS if key in row), None):
-        return Example(text=text) if (text := _content(row[key])) else None
-    if is_header(row):
-        return None
-    raise ValueError(
-        f"its keys are {', '.join(row)}. Expected messages, conversations, instruction and output, "
-        "prompt and completion, question and answer, or text."
-    )
+    @property
+    def answer(self) -> Reply | None:
+        return next(map(_reply, self.messages[self.answer_index :]), None)

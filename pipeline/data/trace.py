@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from pipeline.data.reading import Columns, read_rows
+from pipeline.data.files import Header, read_rows
 from pipeline.errors import BadInput
 from pipeline.runtime import progress
 
@@ -38,20 +38,20 @@ def _count(cell: str) -> int | None:
 def read_trace(name: str) -> list[tuple[int, int]]:
     """A spreadsheet's totals are left out, as are requests that failed and so have no tokens."""
     lengths = []
-    for place, row in read_rows(name, Columns(_has_lengths, EXPECTED)):
+    for where, row in read_rows(name, Header(_has_lengths, EXPECTED)):
         if isinstance(row, dict) and not any(str(value).strip() for value in row.values()):
             continue
         if not isinstance(row, dict) or not _has_lengths(row):
-            raise BadInput(f"{name}, {place}: expected {EXPECTED}.")
+            raise BadInput(f"{name}, {where}: expected {EXPECTED}.")
         cells = {_plain(key): str(value).strip() for key, value in row.items()}
         pair = [next(cells[key] for key in keys if key in cells) for keys in (INPUTS, OUTPUTS)]
         if _plain(label := next(filter(None, cells.values()), "")) in SUMMARIES:
-            progress.log.info("%s, %s: left out, as it is labelled %r.", name, place, label)
+            progress.log.info("%s, %s: left out, as it is labelled %r.", name, where, label)
             continue
         inputs, outputs = map(_count, pair)
         if inputs is None or outputs is None:
             raise BadInput(
-                f"{name}, {place}: expected whole numbers of tokens up to {MAX_TOKENS}, and found "
+                f"{name}, {where}: expected whole numbers of tokens up to {MAX_TOKENS}, and found "
                 f"{pair[0]!r} and {pair[1]!r}."
             )
         if inputs and outputs:

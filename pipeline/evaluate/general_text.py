@@ -8,9 +8,18 @@ from pathlib import Path
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.tokenizer import load_tokenizer, stop_ids
-from pipeline.data.corpus import BENCH_PROMPTS, Corpus, Row, Tokens, rendered, split, windows
+from pipeline.data.corpus import (
+    BENCH_PROMPTS,
+    Corpus,
+    Tokens,
+    clip,
+    rendered,
+    whole_tokens,
+    windows,
+)
 from pipeline.data.reading import read_examples
 from pipeline.data.rows import Example
+from pipeline.data.splitting import by_content, split, without_overlap
 from pipeline.errors import BadInput
 from pipeline.recipe import Calibration, Quality
 from pipeline.record import Record
@@ -80,27 +89,42 @@ def build_corpus(
     calibration: Calibration,
     quality: Quality,
     trust_remote_code: bool = False,
+    *,
+    evaluation_rows: list[Example] | None = None,
+    held_out: int = BENCH_PROMPTS,
 ) -> Corpus:
-    """Calibration windows and held-out rows. With no `own` rows, both are general text."""
+    """Calibration windows and held-out rows. With no `own` rows, both are general text.
+
+    `evaluation_rows` are held out in place of a share of `own`.
+    """
     tokenizer = load_tokenizer(model, trust_remote_code)
     longest = Checkpoint(model).config.get("max_position_embeddings", 2048)
     length = min(calibration.length, longest)
 
     def tokens(examples: list[Example]) -> Iterator[Tokens]:
-        return (row.tokens for row in rendered(examples, tokenizer))
-
-    def clipped(row: Row) -> Row:
-        asked = min(row.prompt_length, longest // 2) if len(row.tokens) > longest else None
-        kept = {"tokens": row.tokens[:longest], "prompt_length": asked or row.prompt_length}
-        return row.model_copy(update=kept)
+        rows = (whole_tokens(example, tokenizer) for example in examples)
+        return (row for row in rows if len(row) > 1)
 
     general_rest, general_held = list[Example](), list[Example]()
     if general:
         general_rest, general_held = split(general, _general_held_out(quality), calibration.seed)
     rest, held = general_rest, general_held
     mixed_in: list[Tokens] = []
-    if own:
-        rest, held = split(own, max(quality.samples, BENCH_PROMPTS), calibration.seed)
+    count, overlap = max(quality.samples, held_out), 0
+    if evaluation_rows:
+        held = by_content(evaluation_rows)[:count]
+        if own:
+            rest, overlap = without_overlap(own, held)
+        if not rest:  # every prompt is shared, so only general text is left to calibrate on
+            rest, general_rest = general_rest, []
+        if not rest and own:
+            raise BadInput(
+                "Every prompt in the data is in the evaluation data too, so no row is left to "
+                "calibrate on. Remove `evaluation.data`, and rows are held out from the data."
+            )
+    elif own:
+        rest, held = split(own, count, calibration.seed)
+    if own and general_rest:
         wanted = round(calibration.samples * calibration.general_share)
         mixed_in = windows(tokens(general_rest), wanted, length)
     packed = windows(tokens(rest), calibration.samples - len(mixed_in), length) + mixed_in
@@ -108,14 +132,15 @@ def build_corpus(
         progress.log.info(
             "The text fills %d of the %d calibration windows.", len(packed), calibration.samples
         )
-    if not (held_out := [clipped(row) for row in rendered(held, tokenizer)]):
+    if not (rows := [clip(row, longest) for row in rendered(held, tokenizer)]):
         raise BadInput("The held-out rows are each a single token, too short to measure on.")
     kept = min(quality.length, longest)
     return Corpus(
         calibration=packed or [[token for row in tokens(rest) for token in row][:length]],
-        held_out=held_out,
+        held_out=rows,
         general=[row[:kept] for row in islice(tokens(general_held), quality.samples)]
-        if own
+        if own or evaluation_rows
         else [],
-        from_user=bool(own),
+        from_user=bool(own or evaluation_rows),
+        overlap=overlap,
     )

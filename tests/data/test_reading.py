@@ -127,15 +127,17 @@ def test_no_held_out_row_calibrates_even_if_rows_repeat(fine_tune):
     assert build_corpus(fine_tune / "base", examples[::-1] * 2, [], *settings) == corpus
 
 
-@pytest.mark.parametrize("place", ["text", "answer", "tool_calls"])
-def test_a_row_past_the_limit_is_refused_by_its_line(tmp_path, place):
+@pytest.mark.parametrize("part", ["text", "answer", "tool_calls"])
+def test_a_row_past_the_limit_is_refused_by_its_line(tmp_path, part):
     long = "x" * 2_000_001
     rows = {
         "text": {"text": long},
         "answer": {"question": "Why?", "answer": long},
-        "tool_calls": {"messages": [{"role": "assistant", "tool_calls": [{"arguments": long}]}]},
+        "tool_calls": {
+            "messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": long}]}]
+        },
     }
     path = tmp_path / "rows.jsonl"
-    path.write_text(f"{json.dumps({'text': long[1:]})}\n{json.dumps(rows[place])}\n")
-    with pytest.raises(BadInput, match=r"line 2: the row has 2,000,0\d\d characters"):
+    path.write_text(f"{json.dumps({'text': long[1:]})}\n{json.dumps(rows[part])}\n")
+    with pytest.raises(BadInput, match=r"line 2: the row has 2,000,\d\d\d characters"):
         read_examples(path)
