@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from pipeline.cli.frame import Engine, Profile, Reply, Trust, words
 from pipeline.cli.registries import Release, Verify
@@ -11,6 +11,13 @@ from pipeline.cli.registries import Release, Verify
 
 def serve(
     manifest: Release,
+    flags: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[-- FLAGS]",
+            help="The engine's flags, to add to the measured ones or override them.",
+        ),
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     profile: Profile = None,
@@ -28,7 +35,7 @@ def serve(
     log, stack = server_log("serve"), ExitStack()
     server = stack.enter_context(
         serve(
-            release, log, profile=profile, host=host, port=port, engine=words(engine), trust=trust
+            release, log, profile=profile, host=host, port=port, engine=words(engine), trust=trust, flags=flags or (),
         )
     )
     url, name = f"{server.endpoint.url}/v1", release.manifest.name

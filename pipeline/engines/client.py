@@ -15,6 +15,12 @@ TIMEOUT_SECONDS = 600
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+class RequestRefused(EnvironmentFailure):
+    """The server answered with an HTTP error."""
+
+    status = 0
+
+
 @dataclass(frozen=True)
 class Endpoint:
     url: str
@@ -35,7 +41,9 @@ class Endpoint:
                 return str(response.read().decode())
         except urllib.error.HTTPError as error:
             answer = error.read().decode(errors="replace")[:300]
-            raise EnvironmentFailure(f"{path} answered {error.code}: {answer}") from None
+            refused = RequestRefused(f"{path} answered {error.code}: {answer}")
+            refused.status = error.code
+            raise refused from None
         except (OSError, HTTPException) as error:
             raise EnvironmentFailure(f"{self.url}{path} did not answer: {error}") from None
 
@@ -45,10 +53,13 @@ class Endpoint:
     def complete(self, **body: Any) -> dict[str, Any]:
         return self._choice("/v1/completions", body)
 
+    def chat_choice(self, **body: Any) -> dict[str, Any]:
+        return self._choice("/v1/chat/completions", body)
+
     def chat(self, question: str, max_tokens: int) -> str:
         messages = [{"role": "user", "content": question}]
         body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0}
-        return str(self._choice("/v1/chat/completions", body)["message"]["content"])
+        return str(self.chat_choice(**body)["message"]["content"] or "")
 
     def is_healthy(self) -> bool:
         """Ask for our own model: another server may have taken the port."""

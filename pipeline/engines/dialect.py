@@ -11,6 +11,8 @@ class Dialect:
 
     # The engine's metric for each of the counters in engines/metrics.py.
     metric_names: dict[str, str] = {}
+    # By the name of a chat check, a sentence on what to do about its fault.
+    chat_fixes: dict[str, str] = {}
 
     def fixed_length_fields(self) -> dict[str, Any]:
         """Request fields that make an answer run to its token limit."""
@@ -23,6 +25,10 @@ class Dialect:
     def greedy_fields(self) -> dict[str, Any]:
         """Request fields that override every sampling default of the model."""
         return {"temperature": 0}
+
+    def tokens_left(self, endpoint: "Endpoint", request: dict[str, Any]) -> int | None:
+        """The room in the context for the answer to a chat request. None if it is unknown."""
+        return None
 
     def prompt_logprobs(
         self, endpoint: "Endpoint", tokens: list[int]

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from packaging.version import Version
@@ -15,6 +16,7 @@ from pipeline.engines.launch import Flag, LaunchSpec
 from pipeline.engines.planning import Planner
 from pipeline.engines.serving import Serving
 from pipeline.engines.tuning import Bottlenecks, Deployment
+from pipeline.errors import BadInput
 from pipeline.record import Record
 from pipeline.runtime.hardware import Device, Machine
 
@@ -115,8 +117,13 @@ class Engine(Record):
     def arguments(cls, flags: Mapping[str, Any]) -> list[str]:
         """The flags as words of a command."""
 
-    def refuse_invalid_flags(self, flags: Mapping[str, Any]) -> None:
-        """Raises BadInput for a flag that this version would not take."""
+    @classmethod
+    def read_arguments(cls, words: Sequence[str]) -> dict[str, Any]:
+        """The reverse of `arguments`, for flags that a user typed."""
+        raise BadInput(f"{cls.title} takes no flags from the command line.")
+
+    def refuse_invalid_flags(self, flags: Mapping[str, Any], source: str = "engine.flags") -> None:
+        """Raises BadInput for a flag that this version would not take, naming its `source`."""
 
     @abstractmethod
     def server_command(
@@ -168,6 +175,11 @@ class Engine(Record):
     @classmethod
     def default_flags(cls, device: Device) -> list[Flag]:
         """What any launch on this device needs."""
+        return []
+
+    @classmethod
+    def chat_flags(cls, folder: Path, pinned: Mapping[str, Any] | None = None) -> list[Flag]:
+        """What it needs to return this model's tool calls and reasoning, beside `pinned` flags."""
         return []
 
     def propose(self, deployment: Deployment, seen: Bottlenecks | None) -> Iterator[list[Flag]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.shape import Shape, shape_of
@@ -28,6 +29,7 @@ class Deployment:
     weights_bytes: int | None = None
     kv_tokens: int | None = None
     fits_one_gpu: bool = False
+    folder: Path | None = None  # the artifact's, whose chat template decides the parsers
 
     @cached_property
     def shape(self) -> Shape | None:

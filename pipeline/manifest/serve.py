@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from pipeline.bench.measure import streams_for, warm_up
 from pipeline.bench.requests import synthetic_requests
@@ -14,11 +15,13 @@ from pipeline.engines.lookup import engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import Server, start_servers
 from pipeline.errors import BadInput
+from pipeline.evaluate.chat_checks import warm_up_chat
 from pipeline.findings import some
 from pipeline.manifest import environment
 from pipeline.manifest.consent import needs_consent
 from pipeline.manifest.files import Release
 from pipeline.manifest.schema import Profile
+from pipeline.recipe.schema import OURS
 from pipeline.runtime import progress
 from pipeline.runtime.hardware import Machine, this_machine
 
@@ -69,6 +72,31 @@ def differences(profile: Profile, machine: Machine, engine: Engine) -> Iterator[
         )
 
 
+def added_flags(engine: type[Engine], words: Sequence[str]) -> dict[str, Any]:
+    """The flags that the user adds to a profile's. They are the user's own, and need no --trust."""
+    flags = engine.read_arguments(words)
+    for name, value in flags.items():
+        if name in OURS:
+            hint = f"Give --{name} before the --." if name in ("host", "port") else "Remove it."
+            raise BadInput(f"tuneship sets --{name} itself. {hint}")
+        if any(environment.secrets_in_flag(name, value)):
+            raise BadInput(
+                f"--{name} may hold a secret, and flags show in {engine.title}'s log and in the "
+                f"list of processes. Use a variable instead, such as {engine.api_key_variable}."
+            )
+    return flags
+
+
+def warm_up_as_measured(server: Server, launch: LaunchSpec, profile: Profile, cpu: bool) -> None:
+    config = Checkpoint(launch.model).config
+    requests = synthetic_requests(profile.lengths, config.get("vocab_size"))
+    context = server.engine.context_length(config, launch.flags, profile.lengths.longest)
+    if fitting := [one for one in requests if one.length <= context]:  # a flag may shorten it
+        warm_up(server.endpoint, fitting, streams_for(profile.workload, cpu))
+    if profile.request_kind == "chat":
+        warm_up_chat(server.endpoint, launch.model, profile.chat_checks)
+
+
 @contextmanager
 def serve(
     release: Release,
@@ -79,12 +107,23 @@ def serve(
     port: int = 8000,
     engine: Sequence[str] | None = None,
     trust: bool = False,
+    flags: Sequence[str] = (),
 ) -> Iterator[Server]:
-    """A server that is up and warm, for the length of the block."""
+    """A server that is up and warm, for the length of the block.
+
+    `flags` are words of the engine's command line, which add to the profile's or override them.
+    """
     machine = this_machine()
     chosen = release.manifest.profile(profile, machine.device.name)
-    launch = launch_of(release, chosen, trust)
+    added = added_flags(engine_named(chosen.engine), flags)
+    launch = launch_of(release, chosen, trust).with_flags(added)
     found = engine_named(launch.engine).find(engine, machine, launch.env, launch.flags)
+    if added:
+        found.refuse_invalid_flags(added, "After --")
+        progress.log.warning(
+            "The release was not measured or checked with %s, so its figures may not hold.",
+            shlex.join(found.arguments(added)),
+        )
     for difference in differences(chosen, machine, found):
         progress.log.warning("%s", difference)
     with ExitStack() as stack:
@@ -93,8 +132,5 @@ def serve(
                 start_servers([(found, launch, log)], host=host, port=port)
             )
         with progress.stage("warm up"):
-            requests = synthetic_requests(
-                chosen.lengths, Checkpoint(launch.model).config.get("vocab_size")
-            )
-            warm_up(server.endpoint, requests, streams_for(chosen.workload, machine.device.is_cpu))
+            warm_up_as_measured(server, launch, chosen, machine.device.is_cpu)
         yield server

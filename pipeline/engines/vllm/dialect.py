@@ -1,9 +1,11 @@
 """vLLM's extra request fields and its metrics."""
 
+import json
 from typing import Any
 
 from pipeline.engines.client import Endpoint
 from pipeline.engines.dialect import Dialect
+from pipeline.errors import EnvironmentFailure
 
 
 class VllmDialect(Dialect):
@@ -19,6 +21,14 @@ class VllmDialect(Dialect):
         "output_tokens": "vllm:generation_tokens_total",
         "kv_use": "vllm:kv_cache_usage_perc",
     }
+    chat_fixes = {
+        "tool-call": "Set tool-call-parser in engine.flags to the parser for this model's format.",
+        "reasoning": (
+            "Set reasoning-parser in engine.flags to the parser for this model's format, or to "
+            "null if the model doesn't think."
+        ),
+        "json-schema": "vLLM's log says whether its grammar backend works and takes the schema.",
+    }
 
     def fixed_length_fields(self) -> dict[str, Any]:
         return {"ignore_eos": True}
@@ -28,6 +38,14 @@ class VllmDialect(Dialect):
 
     def greedy_fields(self) -> dict[str, Any]:
         return {"temperature": 0, "repetition_penalty": 1}
+
+    def tokens_left(self, endpoint: Endpoint, request: dict[str, Any]) -> int | None:
+        body = {k: request[k] for k in ("messages", "tools", "chat_template_kwargs") if k in request}
+        try:
+            counted = json.loads(endpoint.request("/tokenize", {"model": endpoint.model, **body}))
+            return int(counted["max_model_len"] - counted["count"])
+        except (EnvironmentFailure, ValueError, KeyError):
+            return None
 
     def prompt_logprobs(self, endpoint: Endpoint, tokens: list[int]) -> list[dict[int, float]]:
         fields = {"max_tokens": 1, "prompt_logprobs": 1, **self.greedy_fields()}

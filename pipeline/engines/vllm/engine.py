@@ -14,9 +14,9 @@ from pipeline.engines import container
 from pipeline.engines.launch import PINNED, Flag, LaunchSpec
 from pipeline.engines.protocol import Engine, ServerCommand, Startup
 from pipeline.engines.tuning import Bottlenecks, Deployment
-from pipeline.engines.vllm import find, flag_table, install, logs, memory, proposals, versions
+from pipeline.engines.vllm import find, flag_table, install, logs, memory, parsers, proposals, versions
 from pipeline.engines.vllm.dialect import VllmDialect
-from pipeline.engines.vllm.flags import arguments, token_count
+from pipeline.engines.vllm.flags import arguments, read_arguments, token_count
 from pipeline.engines.vllm.planner import PLANNER
 from pipeline.engines.vllm.required_flags import required_flags
 from pipeline.engines.vllm.serving import VllmServing
@@ -77,8 +77,12 @@ class Vllm(Engine):
     def arguments(cls, flags: Mapping[str, Any]) -> list[str]:
         return arguments(flags)
 
-    def refuse_invalid_flags(self, flags: Mapping[str, Any]) -> None:
-        flag_table.refuse_invalid_flags(flags, self.version)
+    @classmethod
+    def read_arguments(cls, words: Sequence[str]) -> dict[str, Any]:
+        return read_arguments(words)
+
+    def refuse_invalid_flags(self, flags: Mapping[str, Any], source: str = "engine.flags") -> None:
+        flag_table.refuse_invalid_flags(flags, self.version, source)
 
     def environment(self) -> dict[str, str]:
         """Its compilers look on PATH for the ninja that was installed beside it."""
@@ -149,12 +153,17 @@ class Vllm(Engine):
         why = "Compiling takes many minutes on a CPU."
         return [Flag(name="enforce-eager", value=True, reason=why)] if device.is_cpu else []
 
+    @classmethod
+    def chat_flags(cls, folder: Path, pinned: Mapping[str, Any] | None = None) -> list[Flag]:
+        return parsers.chat_flags(folder, pinned or {})
+
     def launch_flags(self, deployment: Deployment, tuned: Sequence[Flag]) -> list[Flag]:
         recipe, settings = deployment.recipe, deployment.recipe.engine.flags
         pinned = [Flag(name=name, value=value, reason=PINNED) for name, value in settings.items()]
         context = self.context_length(deployment.config, settings, recipe.context_length)
         required = required_flags(deployment, context, {flag.name for flag in (*tuned, *pinned)})
-        flags = [*required, *self.default_flags(deployment.device), *tuned, *pinned]
+        chat = self.chat_flags(deployment.folder, settings) if deployment.folder else []
+        flags = [*required, *self.default_flags(deployment.device), *chat, *tuned, *pinned]
         chosen = {flag.name: flag for flag in flags}
         values = {name: flag.value for name, flag in chosen.items()}
         for name, value in self.toolchain.fallback_flags(values).items():

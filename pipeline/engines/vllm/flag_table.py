@@ -65,11 +65,15 @@ def invalid_flags(flags: Mapping[str, Any], vllm: str) -> Iterator[str]:
             yield f"vLLM {vllm} has no flag {spelled}.{nearest(spelled, vllm)}"
         elif flag.values == "none" and value is not True:
             yield f"{spelled} is a switch, so it takes true or false, not {value!r}."
+        elif flag.values == "one" and value is True and flag.name != "hf-token":
+            yield f"{spelled} needs a value."
+        elif flag.values == "one" and isinstance(value, list) and len(value) > 1:
+            yield f"{spelled} takes one value, not {len(value)}."
         elif flag.refuses(value):
             yield f"{spelled} takes one of {', '.join(flag.choices)}, not {value!r}."
 
 
-def refuse_invalid_flags(flags: Mapping[str, Any], vllm: str) -> None:
+def refuse_invalid_flags(flags: Mapping[str, Any], vllm: str, source: str = "engine.flags") -> None:
     """A release with no table may have flags that no table knows, so its own parser decides."""
     if _own_table(vllm).exists() and (problems := list(invalid_flags(flags, vllm))):
-        raise BadInput("\n".join(f"engine.flags: {problem}" for problem in problems))
+        raise BadInput("\n".join(f"{source}: {problem}" for problem in problems))

@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from pipeline.errors import BadInput
 
 
 def portable(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,6 +27,30 @@ def arguments(flags: Mapping[str, Any]) -> list[str]:
         else:
             words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
     return words
+
+
+def read_arguments(words: Sequence[str]) -> dict[str, Any]:
+    """The reverse of `arguments`. An error quotes no value, because it may be a secret."""
+    given: dict[str, list[str]] = {}
+    values = None
+    for word in words:
+        if match := re.fullmatch(r"--([a-z][\w-]*)(\.[\w.-]+)?(?:=(.*))?", word, re.S):
+            name = match[1].replace("_", "-") + (match[2] or "")
+            values = given[name] = [] if match[3] is None else [match[3]]
+        elif values is None or re.match(r"--?[A-Za-z]", word):
+            raise BadInput(
+                "After --, write each of vLLM's flags by its long name, as in "
+                "`-- --max-num-seqs 64`."
+            )
+        else:
+            values.append(word)
+    flags: dict[str, Any] = {}
+    for name, values in given.items():
+        if values:
+            flags[name] = values[0] if len(values) == 1 else values
+        else:
+            flags[name.removeprefix("no-")] = not name.startswith("no-")
+    return flags
 
 
 def token_count(value: object) -> int | None:

@@ -8,6 +8,7 @@ value can become a flag of its own.
 import re
 from typing import Any
 
+from pipeline.engines.chat_format import THINKING_SWITCHES
 from pipeline.engines.launch import DRAFT, reference_to
 from pipeline.engines.serving import CORES, LOG_LEVEL, NUMBER, QUANTITY_SUFFIX, SWITCH
 
@@ -92,4 +93,6 @@ def is_inert_flag(name: str, value: object) -> bool:
         return value is None or (isinstance(value, str) and bool(re.fullmatch(WORD, value)))
     if name == "speculative-config" and isinstance(value, dict):
         return "method" in value and all(_is_inert_speculation(*pair) for pair in value.items())
+    if name == "default-chat-template-kwargs" and isinstance(value, dict):
+        return all(key in THINKING_SWITCHES and isinstance(on, bool) for key, on in value.items())
     return False
