@@ -35,7 +35,14 @@ def serve(
     log, stack = server_log("serve"), ExitStack()
     server = stack.enter_context(
         serve(
-            release, log, profile=profile, host=host, port=port, engine=words(engine), trust=trust, flags=flags or (),
+            release,
+            log,
+            profile=profile,
+            host=host,
+            port=port,
+            engine=words(engine),
+            trust=trust,
+            flags=flags or (),
         )
     )
     url, name = f"{server.endpoint.url}/v1", release.manifest.name

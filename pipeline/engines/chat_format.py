@@ -64,7 +64,7 @@ class ChatFormat:
         variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **switches}
         chat = [{"role": "user", "content": QUESTION}]
         try:
-            rendered, _ = render_jinja_template([chat], chat_template=self.template, **variables)  # type: ignore[arg-type]
+            rendered, _ = render_jinja_template([chat], chat_template=self.template, **variables)
         except Exception:  # a template can raise anything, and `check` reports a broken one
             return ""
         return str(rendered[0])
@@ -73,7 +73,9 @@ class ChatFormat:
     def thinking_switch(self) -> str | None:
         """The template's variable that turns thinking on and off."""
         for name in THINKING_SWITCHES:
-            if name in self.template and self.prompt(**{name: True}) != self.prompt(**{name: False}):
+            if name in self.template and self.prompt(**{name: True}) != self.prompt(
+                **{name: False}
+            ):
                 return name
         return None
 

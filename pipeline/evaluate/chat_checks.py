@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -140,7 +140,7 @@ def _shortest(rows: Sequence[Row]) -> list[tuple[Request, int]]:
 
 
 def _own_request(name: str, chat: ChatFormat) -> Request:
-    question, fields = {
+    requests: dict[str, tuple[str, Request]] = {
         TOOL_CALL: (
             "What is the weather in Oslo? Use the tool.",
             {"tools": [{"type": "function", "function": WEATHER}]},
@@ -155,7 +155,8 @@ def _own_request(name: str, chat: ChatFormat) -> Request:
                 }
             },
         ),
-    }[name]
+    }
+    question, fields = requests[name]
     request: Request = {"messages": [{"role": "user", "content": question}], **fields}
     if switch := chat.thinking_switch:
         request["chat_template_kwargs"] = {switch: name == REASONING}

@@ -14,7 +14,16 @@ from pipeline.engines import container
 from pipeline.engines.launch import PINNED, Flag, LaunchSpec
 from pipeline.engines.protocol import Engine, ServerCommand, Startup
 from pipeline.engines.tuning import Bottlenecks, Deployment
-from pipeline.engines.vllm import find, flag_table, install, logs, memory, parsers, proposals, versions
+from pipeline.engines.vllm import (
+    find,
+    flag_table,
+    install,
+    logs,
+    memory,
+    parsers,
+    proposals,
+    versions,
+)
 from pipeline.engines.vllm.dialect import VllmDialect
 from pipeline.engines.vllm.flags import arguments, read_arguments, token_count
 from pipeline.engines.vllm.planner import PLANNER
