@@ -54,7 +54,9 @@ def server(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(agent.TEMPLATE)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.context, server.message = [], 100, None
-        server.endpoint = Endpoint(f"http://127.0.0.1:{server.server_port}", "m", None, VllmDialect())
+        server.endpoint = Endpoint(
+            f"http://127.0.0.1:{server.server_port}", "m", None, VllmDialect()
+        )
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
