@@ -240,20 +240,24 @@ def drift(
     base: Annotated[str | None, Option(help="The untuned model, to report retention.")] = None,
     general_data: General = None,
     max_kl: Annotated[float | None, Option(help="Default: 0.10.")] = None,
+    max_answer_kl: Annotated[
+        float | None, Option(help="The limit on the answers alone. Default: a fifth of --max-kl.")
+    ] = None,
     min_top1: Annotated[float | None, Option(help="Default: 0.88.")] = None,
     samples: Annotated[int | None, Option(help="Rows to measure on. Default: 64.")] = None,
-    length: Annotated[int | None, Option(help="Tokens kept of each. Default: 1024.")] = None,
+    length: Annotated[int | None, Option(help="Tokens scored in each, the answer first. Default: 1024.")] = None,
     trust_remote_code: RemoteCode = False,
 ) -> Reply:
     """Measure how far a candidate's logits are from a reference's."""
     from pipeline.cli import tables
     from pipeline.evaluate.drift import drift
+    from pipeline.evaluate.drift_results import Drift
     from pipeline.recipe import Quality, validated
     from pipeline.runtime import progress
 
     quality = validated(
         Quality,
-        given(max_kl=max_kl, min_top1=min_top1, samples=samples, length=length),
+        given(max_kl=max_kl, max_answer_kl=max_answer_kl, min_top1=min_top1, samples=samples, length=length),
         "The options",
     )
     with progress.stage("drift"):
@@ -267,6 +271,8 @@ def drift(
             trust_remote_code=trust_remote_code,
         )
 
+    parts = {"held-out": verdict.held_out, "answers": verdict.answers, "general": verdict.general}
+
     def show() -> None:
         tables.table(
             [
@@ -279,11 +285,11 @@ def drift(
                     "top-1": f"{one.top1:.1%}",
                     "perplexity ratio": f"{one.perplexity_ratio:.3f}",
                 }
-                for name, one in (("held-out", verdict.held_out), ("general", verdict.general))
+                for name, one in parts.items()
                 if one
             ]
         )
-        tables.say("\nThe worst tokens:")
+        tables.say(f"\nThe worst tokens{' of the answers' if verdict.answers else ''}:")
         tables.table(
             [
                 {
@@ -292,7 +298,7 @@ def drift(
                     "reference": repr(t.expected),
                     "candidate": repr(t.got),
                 }
-                for t in verdict.held_out.worst
+                for t in (verdict.answers or verdict.held_out).worst
             ]
         )
         tables.findings(verdict.findings)
@@ -302,7 +308,8 @@ def drift(
             "Passed." if verdict.passed else f"Failed: {'; '.join(verdict.reasons)}.", "bold"
         )
 
-    return Reply(dict(verdict) | dict(verdict.held_out), show, int(not verdict.passed))
+    answers = {f"answer_{key}": getattr(verdict.answers, key, None) for key in Drift.model_fields}
+    return Reply(dict(verdict) | dict(verdict.held_out) | answers, show, int(not verdict.passed))
 
 
 COMMANDS = [merge, check, plan, quantize, drift]

@@ -9,23 +9,28 @@ from pipeline.data.corpus import Corpus
 from pipeline.data.reading import read_examples
 from pipeline.evaluate.drift_results import Drifts, Verdict, judge
 from pipeline.evaluate.general_text import build_corpus, read_general
+from pipeline.evaluate.scored_rows import scored_rows
 from pipeline.recipe import Calibration, Quality
 
 
 def measure_drift(
     reference: Path, candidate: Path, corpus: Corpus, samples: int, length: int, compute: Compute
 ) -> Drifts:
+    """Drift on `samples` held-out rows, of which `length` tokens each are scored at most."""
     from pipeline.checkpoint.loading import load_model, place
-    from pipeline.evaluate.logits import compare
+    from pipeline.evaluate.logits import activation_bytes, compare, compare_with_answers
 
     tokenizer = load_tokenizer(reference, compute.trust_remote_code)
-    ours = place(load_model(reference, compute), compute, share=0.5)
-    theirs = place(load_model(candidate, compute, ours.dtype), compute)
-    own = compare(ours, theirs, corpus.drift_rows(samples, length), "held-out rows", tokenizer)
+    rows = scored_rows(reference, corpus.held_out[:samples], length)
+    ours = load_model(reference, compute)
+    reserve = activation_bytes(ours, max(len(row.tokens) for row in rows))
+    ours = place(ours, compute, share=0.5, reserve=reserve)
+    theirs = place(load_model(candidate, compute, ours.dtype), compute, reserve=reserve)
+    drifts = compare_with_answers(ours, theirs, rows, "held-out rows", tokenizer)
     if not corpus.general:
-        return Drifts(held_out=own)
+        return drifts
     general = compare(ours, theirs, corpus.general, "general text", tokenizer)
-    return Drifts(held_out=own, general=general)
+    return drifts.model_copy(update={"general": general})
 
 
 def drift(

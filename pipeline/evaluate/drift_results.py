@@ -27,7 +27,22 @@ NEVER_STOPS = Rule(
     "Train again with a pad token that differs from eos, and with the end-of-turn token in the "
     "labels. No change to the files repairs it.",
 )
-RULES = [NEVER_STOPS, GENERAL_DRIFT, NO_USER_DATA]
+SELDOM_STOPS = Rule(
+    "seldom-stops",
+    "warning",
+    "Fewer than half of the tuned model's own answers end within the token limit, so the check "
+    "that a server's answers stop has little to compare with.",
+    "If your answers are that long, raise quality.generation_tokens. If they are not, the model "
+    "rambles: check that training had the end-of-turn token in its labels.",
+)
+NO_ANSWERS = Rule(
+    "no-answers-scored",
+    "warning",
+    "Drift on prompts or plain text says less about what the model will write than drift on "
+    "answers does, and quality.max_answer_kl can't be applied.",
+    "Use rows that end with the assistant's answer.",
+)
+RULES = [NEVER_STOPS, SELDOM_STOPS, GENERAL_DRIFT, NO_ANSWERS, NO_USER_DATA]
 
 
 class WorstToken(Record):
@@ -38,7 +53,7 @@ class WorstToken(Record):
 
 
 class Drift(Record):
-    """Over the whole vocabulary, at every position. KL is KL(reference, candidate), in nats."""
+    """Over the whole vocabulary, at each scored token. KL is KL(reference, candidate), in nats."""
 
     kl_mean: float
     kl_interval: tuple[float, float] | None  # 95%, over rows; None for a single row
@@ -52,6 +67,7 @@ class Drift(Record):
 class Drifts(Record):
     held_out: Drift
     general: Drift | None = None
+    answers: Drift | None = None  # the answers' tokens among `held_out`; None if no row has one
 
 
 class Verdict(Record):
@@ -61,6 +77,14 @@ class Verdict(Record):
     general: Drift | None
     retention: float | None
     findings: list[Finding]
+    answers: Drift | None = None
+
+    def without_text(self) -> "Verdict":
+        """The same figures without the worst tokens, which quote the user's data."""
+        parts = {name: part for name, part in self if isinstance(part, Drift)}
+        return self.model_copy(
+            update={name: part.model_copy(update={"worst": []}) for name, part in parts.items()}
+        )
 
 
 def judge(
@@ -72,6 +96,11 @@ def judge(
         reasons.append(f"mean KL {own.kl_mean:.3g} is above {quality.max_kl:g}")
     if not own.top1 >= quality.min_top1:
         reasons.append(f"top-1 agreement {own.top1:.1%} is below {quality.min_top1:.1%}")
+    answers, answer_limit = drifts.answers, quality.answer_kl_limit
+    if answers and not answers.kl_mean <= answer_limit:
+        reasons.append(f"mean KL on the answers {answers.kl_mean:.3g} is above {answer_limit:g}")
+    if from_user and not answers:
+        findings.append(NO_ANSWERS.found("No held-out row has an answer, so none was scored."))
     retention = 1 - own.kl_mean / effect_kl if effect_kl else None
     least = quality.min_retention if from_user else None
     if retention is not None and least is not None and retention < least:
@@ -89,6 +118,7 @@ def judge(
         passed=not reasons,
         reasons=reasons,
         held_out=own,
+        answers=answers,
         general=general,
         retention=retention,
         findings=findings,

@@ -8,6 +8,7 @@ import torch
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.loading import WORKSPACE_BYTES, Model, load_model, place, room
+from pipeline.evaluate.logits import activation_bytes
 from pipeline.runtime import progress
 from pipeline.runtime.hardware import GIB
 
@@ -29,9 +30,9 @@ def load_writer(folder: Path, prompts: list[list[int]], limit: int, compute: Com
     Offloaded layers are copied in at every step of every batch. So on a small GPU it is quicker to
     offload more of them, and run fewer and larger batches.
     """
-    model, tokens = load_model(folder, compute), len(prompts) * (max(map(len, prompts)) + limit)
-    cache = min(GPU_CACHE_BYTES, tokens * _token_bytes(model))
-    return place(model, compute, reserve=cache + GIB // 4)
+    model, width = load_model(folder, compute), max(map(len, prompts))
+    cache = min(GPU_CACHE_BYTES, len(prompts) * (width + limit) * _token_bytes(model))
+    return place(model, compute, reserve=cache + activation_bytes(model, width) + GIB // 4)
 
 
 @torch.no_grad()

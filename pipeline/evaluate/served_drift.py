@@ -6,29 +6,36 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.tokenizer import load_tokenizer, stop_ids
-from pipeline.data.corpus import Corpus, Tokens
+from pipeline.data.corpus import Corpus, Row, Tokens
 from pipeline.engines.client import Endpoint
 from pipeline.errors import EnvironmentFailure
-from pipeline.evaluate.drift_results import NEVER_STOPS
+from pipeline.evaluate.drift_results import NEVER_STOPS, SELDOM_STOPS
+from pipeline.evaluate.scored_rows import ScoredRow, readable_tokens, scored_row, without_middle
 from pipeline.findings import Finding
 from pipeline.recipe import Quality
 from pipeline.record import Record
 from pipeline.runtime.files import digest_of
 
+if TYPE_CHECKING:
+    from pipeline.checkpoint.loading import Model
+
 T = TypeVar("T")
 
 SCORED_TOKENS = 512
+# To give a prompt's log-probabilities, an engine computes logits for every token of it, in memory
+# that it has not set aside: about 1 MB a token for a vocabulary of 150,000.
+LOGPROB_REQUEST_TOKENS = 1024
 LEAST_STOP_PROBABILITY = 0.005
 
 
 class Scored(Record):
     tokens: Tokens
-    logprobs: list[float]  # of each token after the first
+    logprobs: list[float]  # of the last tokens, which are the scored ones
     best: Tokens  # the model's first choice at those positions
 
 
@@ -64,41 +71,87 @@ class ServedDrift(Record):
     reference_degenerate: int
 
 
-def record_reference(model: Path, corpus: Corpus, quality: Quality, compute: Compute) -> Reference:
-    import torch
-
-    from pipeline.evaluate.generate import generate, load_writer
+def _score(model: "Model", row: ScoredRow) -> Scored:
     from pipeline.evaluate.logits import row_logits
 
-    checkpoint = Checkpoint(model)
-    stops = stop_ids(checkpoint, load_tokenizer(model, compute.trust_remote_code))
-    rows, scored, chances = corpus.held_out[: quality.generations], [], []
-    longest = checkpoint.config.get("max_position_embeddings", 2048)
-    limit = min(quality.generation_tokens, longest // 2)
-    prompts = [row.prompt[-min(quality.length, longest - limit) :] for row in rows]
-    loaded = load_writer(model, prompts, limit, compute)
-    for row in rows:
-        tokens = row.tokens[: quality.length]
-        logprobs = next(row_logits(loaded, [tokens])).float().log_softmax(-1)
-        actual = logprobs.gather(1, torch.tensor(tokens[1:], device=logprobs.device)[:, None])[:, 0]
-        kept = min(SCORED_TOKENS, len(tokens) - 1)
-        best = logprobs.argmax(-1)[: kept - 1].tolist()
-        scored.append(Scored(tokens=tokens[:kept], logprobs=actual[: kept - 1].tolist(), best=best))
-        ends = [at for at in range(row.prompt_length, len(tokens)) if tokens[at] in stops]
-        if row.is_chat and ends:
-            chances.append(float(logprobs[ends[-1] - 1, stops].exp().sum()))
-    findings = []
-    if chances and (chance := statistics.median(chances)) < LEAST_STOP_PROBABILITY:
-        message = f"After a finished answer, the median chance of a stop token is {chance:.2g}."
-        findings.append(NEVER_STOPS.found(message, probability=chance, answers=len(chances)))
+    logprobs = next(row_logits(model, [row])).float().log_softmax(-1)
+    actual = logprobs[range(len(logprobs)), row.tokens[row.first :]]
+    return Scored(tokens=row.tokens, logprobs=actual.tolist(), best=logprobs.argmax(-1).tolist())
 
+
+def _never_stops(
+    model: "Model", rows: Sequence[Row], stops: Sequence[int], context: int
+) -> list[Finding]:
+    """A finding if stop tokens have no real chance at the ends of the rows' own answers."""
+    from pipeline.evaluate.logits import row_logits
+
+    chances = []
+    for row in rows:
+        ends = [at for at in range(row.prompt_length, len(row.tokens)) if row.tokens[at] in stops]
+        if row.is_chat and ends:
+            tokens = without_middle(row.tokens[: ends[-1] + 1], context)
+            (logits,) = next(row_logits(model, [ScoredRow(tokens=tokens, first=len(tokens) - 1)]))
+            chances.append(float(logits.float().softmax(-1)[list(stops)].sum()))
+    if not chances or not (chance := statistics.median(chances)) < LEAST_STOP_PROBABILITY:
+        return []
+    message = f"After a finished answer, the median chance of a stop token is {chance:.2g}."
+    return [NEVER_STOPS.found(message, probability=chance, answers=len(chances))]
+
+
+def _seldom_stops(rows: Sequence[Row], answers: Sequence[Answer], limit: int) -> list[Finding]:
+    """A finding if most answers to chats ran into the limit. Plain text has no reason to stop."""
+    stopped = [answer.stopped for row, answer in zip(rows, answers, strict=True) if row.is_chat]
+    if 2 * sum(stopped) >= len(stopped):
+        return []
+    message = (
+        f"The tuned model stopped in {sum(stopped)} of {len(stopped)} answers. Either {limit} "
+        "tokens are too few for your rows' answers, or the model rambles."
+    )
+    if longest := max(len(row.tokens) - row.prompt_length for row in rows if row.is_chat):
+        message += f" The longest answer in those rows has {longest} tokens."
+    return [SELDOM_STOPS.found(message, stopped=sum(stopped), answers=len(stopped), limit=limit)]
+
+
+def record_reference(
+    model: Path, corpus: Corpus, quality: Quality, compute: Compute, *, context: int | None = None
+) -> Reference:
+    """`context` is the servers' context length, where that is less than the model's."""
+    from pipeline.evaluate.generate import generate, load_writer
+
+    stops = stop_ids(Checkpoint(model), load_tokenizer(model, compute.trust_remote_code))
+    rows, readable = corpus.held_out[: quality.generations], readable_tokens(model)
+    context = min(context or readable, readable)
+    # Answers give way to whole prompts, down to an eighth of the context.
+    room = max(context - max(row.prompt_length for row in rows), context // 8)
+    limit = min(quality.generation_tokens, context // 2, room)
+    prompts = [without_middle(row.prompt, context - limit) for row in rows]
+    loaded = load_writer(model, prompts, limit, compute)
+
+    length = min(quality.length, SCORED_TOKENS)
+    request_tokens = min(LOGPROB_REQUEST_TOKENS, context - 1)  # the server also writes one token
+    scored = [_score(loaded, scored_row(row, length, request_tokens)) for row in rows]
     answers = [
         Answer(prompt=prompt, tokens=tokens, stopped=tokens[-1] in stops)
         for prompt, tokens in zip(
             prompts, generate(loaded, prompts, limit, compute, stops=stops), strict=True
         )
     ]
+    findings = _never_stops(loaded, rows, stops, readable) or _seldom_stops(rows, answers, limit)
     return Reference(scored=scored, answers=answers, answer_tokens=limit, findings=findings)
+
+
+def _within(reference: Reference, context: int) -> Reference:
+    """The part of the reference that a server with this context length can be asked."""
+    scored = [row for row in reference.scored if len(row.tokens) < context]
+    room = context - reference.answer_tokens
+    answers = [answer for answer in reference.answers if len(answer.prompt) <= room]
+    if not scored or not answers:
+        raise EnvironmentFailure(
+            f"The server's context of {context} tokens holds none of the held-out prompts with an "
+            f"answer of {reference.answer_tokens} tokens. Give it a longer context, or lower "
+            "quality.generation_tokens."
+        )
+    return reference.model_copy(update={"scored": scored, "answers": answers})
 
 
 def _required(answer: T | None) -> T:
@@ -107,12 +160,18 @@ def _required(answer: T | None) -> T:
     return answer
 
 
-def measure_served(endpoint: Endpoint, reference: Reference) -> ServedDrift:
+def measure_served(
+    endpoint: Endpoint, reference: Reference, context: int | None = None
+) -> ServedDrift:
+    """Rows that are too long for the server's `context` are left out, on both sides."""
+    if context:
+        reference = _within(reference, context)
     agreed, extra_loss, count = 0, 0.0, 0
     for row in (row for row in reference.scored if row.best):
         served = _required(endpoint.dialect.prompt_logprobs(endpoint, row.tokens))
+        scored = slice(-len(row.best), None)
         for token, logprob, best, seen in zip(
-            row.tokens[1:], row.logprobs, row.best, served, strict=True
+            row.tokens[scored], row.logprobs, row.best, served[scored], strict=True
         ):
             agreed += seen.get(best) == max(seen.values())
             extra_loss += logprob - seen[token]
@@ -148,7 +207,7 @@ def objections(served: ServedDrift, quality: Quality) -> list[str]:
     reasons = []
     if served.top1 < quality.min_top1 - 0.05:
         reasons.append(f"in the engine, top-1 agreement is {served.top1:.1%}")
-    if not served.perplexity_ratio <= math.exp(2 * quality.max_kl + 0.05):
+    if not served.perplexity_ratio <= math.exp(min(2 * quality.max_kl + 0.05, 700)):
         reasons.append(
             f"in the engine, perplexity is {served.perplexity_ratio:.3g} times the reference's"
         )
@@ -171,11 +230,12 @@ class DriftEvaluator:
     """The Evaluator that compares a server's tokens with the tuned model's in transformers."""
 
     reference: Reference
+    context: int | None = None  # the server's context length
     name = "served-drift"
     result_type = ServedDrift
 
     def cache_key(self) -> object:
-        return digest_of(self.reference)
+        return digest_of([self.reference, self.context])
 
     def evaluate(self, endpoint: Endpoint) -> ServedDrift:
-        return measure_served(endpoint, self.reference)
+        return measure_served(endpoint, self.reference, self.context)

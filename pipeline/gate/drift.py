@@ -1,18 +1,19 @@
 """Checking a release's recorded drift, in transformers and inside vLLM.
 
-A manifest doesn't record its recipe's quality limits. So without a limit from the user, only what
-no recipe would have accepted fails the gate.
+A profile is judged by the limits that its recipe had. Format 1 did not record them, so there only
+what no recipe would have accepted fails the gate, unless the user gives a limit.
 """
 
 import math
 
-from pipeline.evaluate.drift_results import Verdict
+from pipeline.evaluate.drift_results import Drifts, Verdict, judge
 from pipeline.evaluate.served_drift import ServedDrift, objections
 from pipeline.gate.judge import Check
+from pipeline.manifest import QualityLimits
 from pipeline.recipe import Quality
 
 NO_LIMITS = Quality().model_copy(update={"max_kl": math.inf, "min_top1": 0})
-LARGEST_KL = 100  # beyond any real drift, and small enough to take an exponential of
+NOT_RECORDED = QualityLimits()
 
 
 def _beyond(served: ServedDrift, quality: Quality) -> list[str]:
@@ -31,7 +32,7 @@ def drift_within_limit(
     else:
         value = drift.held_out.top1 if drift else 1.0
         name, within, setting = f"top1 >= {limit:g}", value >= limit, "min_top1"
-    reasons = _beyond(served, NO_LIMITS.model_copy(update={setting: min(limit, LARGEST_KL)}))
+    reasons = _beyond(served, NO_LIMITS.model_copy(update={setting: limit}))
     return Check(
         name=name,
         outcome="pass" if within and not reasons else "fail",
@@ -39,12 +40,23 @@ def drift_within_limit(
     )
 
 
-def drift_failures(drift: Verdict | None, served: ServedDrift) -> list[Check]:
-    """A failed check for each kind of drift that no recipe accepts."""
-    failures = {}
-    if drift and not drift.passed:
-        failures["recorded drift verdict"] = drift.reasons
-    if reasons := objections(served, NO_LIMITS):
+def _recorded(limits: QualityLimits) -> Quality:
+    """The recorded limits, with no limit in place of each that is missing."""
+    recorded = limits.model_dump(include={"max_kl", "min_top1", "max_answer_kl"}, exclude_none=True)
+    return NO_LIMITS.model_copy(update={"max_answer_kl": math.inf} | recorded)
+
+
+def drift_failures(
+    drift: Verdict | None, served: ServedDrift, limits: QualityLimits = NOT_RECORDED
+) -> list[Check]:
+    """A failed check for each kind of drift that is past `limits`, or that no recipe accepts."""
+    failures, quality = {}, _recorded(limits)
+    if drift:
+        drifts = Drifts(held_out=drift.held_out, answers=drift.answers)
+        verdict = judge(drifts, quality) if drift.passed else drift
+        if not verdict.passed:
+            failures["recorded drift verdict"] = verdict.reasons
+    if reasons := objections(served, quality):
         failures["drift inside vLLM"] = reasons
     return [
         Check(name=name, outcome="fail", detail="; ".join(reasons))
@@ -52,9 +64,9 @@ def drift_failures(drift: Verdict | None, served: ServedDrift) -> list[Check]:
     ]
 
 
-def drift_notes(served: ServedDrift) -> list[str]:
-    """Says so where drift inside vLLM is beyond a recipe's default limits."""
-    if not (reasons := _beyond(served, Quality())):
+def drift_notes(served: ServedDrift, limits: QualityLimits = NOT_RECORDED) -> list[str]:
+    """Where no limits are recorded, says if drift inside vLLM is beyond a recipe's defaults."""
+    if limits != NOT_RECORDED or not (reasons := _beyond(served, Quality())):
         return []
     return [
         f"Drift is beyond a recipe's default limits: {'; '.join(reasons)}. To gate on it, give a "

@@ -8,6 +8,7 @@ from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.data.corpus import Tokens
 from pipeline.evaluate.drift_results import Verdict
+from pipeline.evaluate.scored_rows import ScoredRow
 from pipeline.findings import some
 from pipeline.quantize.job import REPAIRED, Artifact
 from pipeline.recipe import Quality
@@ -25,6 +26,8 @@ def needed_share(verdict: Verdict, quality: Quality) -> float:
     own, shares = verdict.held_out, [1.0]
     if own.kl_mean > quality.max_kl:
         shares.append(quality.max_kl / own.kl_mean)
+    if verdict.answers and verdict.answers.kl_mean > quality.answer_kl_limit:
+        shares.append(quality.answer_kl_limit / verdict.answers.kl_mean)
     if own.top1 < quality.min_top1:
         shares.append(((1 - quality.min_top1) / (1 - own.top1)) ** 2)
     if (
@@ -56,10 +59,11 @@ def layer_errors(
         decoder_layers(m)
         for m in (exact, place(load_model(artifact, compute, exact.dtype), compute))
     )
-    rows = [window[:PROBE_TOKENS] for window in windows[:: max(1, len(windows) // PROBE_WINDOWS)]]
+    spread = windows[:: max(1, len(windows) // PROBE_WINDOWS)][:PROBE_WINDOWS]
+    rows = [ScoredRow(tokens=window[:PROBE_TOKENS]) for window in spread]
 
     def logprobs() -> torch.Tensor:
-        return torch.cat([*row_logits(exact, rows[:PROBE_WINDOWS])]).float().log_softmax(-1)
+        return torch.cat([*row_logits(exact, rows)]).float().log_softmax(-1)
 
     reference, errors = logprobs(), []
     for at in progress.track(range(len(ours)), "layers"):

@@ -51,7 +51,8 @@ def test_a_model_that_never_stops_is_rejected(merged, fine_tune, tmp_path):
     def rules(model):
         examples = read_examples(fine_tune / "chats.jsonl")
         corpus = build_corpus(model, examples, [], Calibration(samples=1), LIGHT)
-        return [one.rule for one in record_reference(model, corpus, LIGHT, Compute()).findings]
+        quality = LIGHT.model_copy(update={"length": 16})  # less than a prompt
+        return [one.rule for one in record_reference(model, corpus, quality, Compute()).findings]
 
     model = tiny.make(tmp_path / "masked")
     rows = tiny.conversations()
