@@ -245,7 +245,9 @@ def drift(
     ] = None,
     min_top1: Annotated[float | None, Option(help="Default: 0.88.")] = None,
     samples: Annotated[int | None, Option(help="Rows to measure on. Default: 64.")] = None,
-    length: Annotated[int | None, Option(help="Tokens scored in each, the answer first. Default: 1024.")] = None,
+    length: Annotated[
+        int | None, Option(help="Tokens scored in each, the answer first. Default: 1024.")
+    ] = None,
     trust_remote_code: RemoteCode = False,
 ) -> Reply:
     """Measure how far a candidate's logits are from a reference's."""
@@ -257,7 +259,13 @@ def drift(
 
     quality = validated(
         Quality,
-        given(max_kl=max_kl, max_answer_kl=max_answer_kl, min_top1=min_top1, samples=samples, length=length),
+        given(
+            max_kl=max_kl,
+            max_answer_kl=max_answer_kl,
+            min_top1=min_top1,
+            samples=samples,
+            length=length,
+        ),
         "The options",
     )
     with progress.stage("drift"):
