@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from pipeline.cli.column_option import Column, columns_from
 from pipeline.cli.frame import RemoteCode, Reply, given
 from pipeline.errors import BadInput
 
@@ -178,6 +179,7 @@ def quantize(
     scheme: Annotated[str, Option(help="awq, gptq, gptq8, fp8, fp8-static, fp8-block or int8.")],
     out: NewFolder,
     data: Annotated[str | None, Option(help="A file or hub data set to calibrate on.")] = None,
+    column: Column = None,
     samples: Annotated[int | None, Option(help="Calibration windows. Default: 128.")] = None,
     length: Annotated[int | None, Option(help="Tokens in each. Default: 2048.")] = None,
     format: Format = "compressed-tensors",
@@ -213,6 +215,7 @@ def quantize(
         scheme.lower(),
         out,
         data=data,
+        columns=columns_from(column),
         calibration=validated(Calibration, settings, "The options"),
         format=format,
         tp=tp,
@@ -237,6 +240,7 @@ def drift(
     data: Annotated[
         str, Option(help="A file or hub data set. Only rows that calibration never sees are used.")
     ],
+    column: Column = None,
     base: Annotated[str | None, Option(help="The untuned model, to report retention.")] = None,
     general_data: General = None,
     max_kl: Annotated[float | None, Option(help="Default: 0.10.")] = None,
@@ -273,6 +277,7 @@ def drift(
             reference,
             candidate,
             data,
+            columns=columns_from(column),
             base=base,
             general_data=general_data,
             quality=quality,

@@ -10,7 +10,7 @@ from pipeline.data.reading import read_examples
 from pipeline.evaluate.drift_results import Drifts, Verdict, judge
 from pipeline.evaluate.general_text import build_corpus, read_general
 from pipeline.evaluate.scored_rows import scored_rows
-from pipeline.recipe import Calibration, Quality
+from pipeline.recipe import Calibration, Columns, Quality
 
 
 def measure_drift(
@@ -38,6 +38,7 @@ def drift(
     candidate: str | Path,
     data: str | Path,
     *,
+    columns: Columns | None = None,
     base: str | Path | None = None,
     general_data: str | None = None,
     quality: Quality | None = None,
@@ -45,7 +46,8 @@ def drift(
 ) -> Verdict:
     """Measure on the rows of `data` that calibration never sees. `base` adds retention."""
     quality, compute = quality or Quality(), Compute(trust_remote_code=trust_remote_code)
-    examples, settings = read_examples(data), Calibration(samples=1, general_data=general_data)
+    examples = read_examples(data, columns)
+    settings = Calibration(samples=1, general_data=general_data)
     tuned = fetch_model(reference).folder
     general = read_general(settings)
     corpus = build_corpus(tuned, examples, general, settings, quality, trust_remote_code)

@@ -100,7 +100,11 @@ def judge(
     if answers and not answers.kl_mean <= answer_limit:
         reasons.append(f"mean KL on the answers {answers.kl_mean:.3g} is above {answer_limit:g}")
     if from_user and not answers:
-        findings.append(NO_ANSWERS.found("No held-out row has an answer, so none was scored."))
+        findings.append(
+            NO_ANSWERS.found(
+                "The held-out rows are prompts or plain text, so no answer was scored."
+            )
+        )
     retention = 1 - own.kl_mean / effect_kl if effect_kl else None
     least = quality.min_retention if from_user else None
     if retention is not None and least is not None and retention < least:

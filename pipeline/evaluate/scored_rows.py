@@ -36,13 +36,13 @@ def without_middle(tokens: Tokens, most: int) -> Tokens:
 def scored_row(row: Row, length: int, context: int) -> ScoredRow:
     """Score up to `length` tokens: the answer first, and then the end of the prompt.
 
-    The prompt is read whole if the row fits in `context`. Plain text is scored from its start.
+    The prompt is read whole if the row fits in `context`. Plain text counts as a prompt. It is also
+    what a chat becomes for a model with no chat template, and the answer is then at its end.
     """
-    if not row.is_chat and row.answer is None:
-        return ScoredRow(tokens=row.tokens[: min(length, context)])
-    room = max(context - row.prompt_length, context // 2)
-    answer = row.tokens[row.prompt_length :][: min(length, room)]
-    tokens = without_middle(row.prompt, context - len(answer)) + answer
+    prompt = row.prompt if row.is_chat else row.tokens
+    room = max(context - len(prompt), context // 2)
+    answer = row.tokens[len(prompt) :][: min(length, room)]
+    tokens = without_middle(prompt, context - len(answer)) + answer
     first = max(1, len(tokens) - length)
     return ScoredRow(tokens=tokens, first=first, answer_length=min(len(answer), len(tokens) - 1))
 

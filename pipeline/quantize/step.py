@@ -24,7 +24,7 @@ from pipeline.evaluate.general_text import (
 from pipeline.findings import describe, errors_in
 from pipeline.plan import Setup, plan_for
 from pipeline.quantize.job import FALLBACK, THIN, Artifact, Job
-from pipeline.recipe import Calibration, Format, Quality
+from pipeline.recipe import Calibration, Columns, Format, Quality
 from pipeline.runtime import progress
 from pipeline.runtime.files import new_folder
 from pipeline.runtime.hardware import device_named
@@ -85,6 +85,7 @@ def quantize(
     out: str | Path,
     *,
     data: str | Path | None = None,
+    columns: Columns | None = None,
     calibration: Calibration | None = None,
     format: Format = "compressed-tensors",
     tp: int = 1,
@@ -95,7 +96,7 @@ def quantize(
     if scheme not in SCHEMES:
         raise BadInput(f"There is no scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
     settings, quality = calibration or Calibration(), Quality()
-    own = read_examples(data) if data else None
+    own = read_examples(data, columns) if data else None
     source = Checkpoint(fetch_model(model).folder)
     if source.config.get("quantization_config") or not source.shards:
         raise BadInput(

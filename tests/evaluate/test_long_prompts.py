@@ -1,5 +1,6 @@
 """Drift reaches the answers, however long the prompts before them are."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -109,8 +110,11 @@ def test_the_gate_applies_the_recorded_limits(drifts):
 
 
 def test_the_command_shows_the_answers_or_says_there_are_none(merged, tmp_path, tuneship):
-    data = tiny.write_rows(tmp_path / "chats.jsonl", chats())
-    result = tuneship("drift", merged, merged, "--data", data, "--length", 32, "--json").json
+    data, roles = tmp_path / "chats.jsonl", ("system", "prompt", "answer")
+    rows = [{f"c{at}": turn["content"] for at, turn in enumerate(turns)} for turns in chats()]
+    data.write_text("\n".join(map(json.dumps, rows)))
+    options = ["--length=32", *(f"--column={role}=c{at}" for at, role in enumerate(roles))]
+    result = tuneship("drift", merged, merged, "--data", data, *options, "--json").json
     assert 0 < result["answer_tokens"] < result["tokens"] and result["answer_top1"] == 1
     data = tiny.write_rows(tmp_path / "prompts.jsonl", [turns[:-1] for turns in chats()])
     result = tuneship("drift", merged, merged, "--data", data, "--json").json
