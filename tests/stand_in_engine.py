@@ -6,6 +6,11 @@
 Each key of the rules is a regular expression, searched in the model folder's name, the flags and
 config.json's quantization_config. Every rule that matches applies, and later ones win. A rule has
 any of the keys of DEFAULTS. It runs on the standard library alone, and so starts at once.
+
+The chat endpoint, streaming or not, gives the answers that a rule sets. Each word is a token.
+
+    {"": {"answers": {"2 + 2": "It is 4.", "rain": {"tool_calls": [("forecast", {"day": 1})]}}},
+     "awq": {"answers": {}, "answer_tokens": [3, 40]}}
 """
 
 import json
@@ -16,7 +21,9 @@ import socket
 import sys
 import threading
 import time
+import zlib
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -29,6 +36,11 @@ DEFAULTS = {
     "max_streams": 1000,  # further requests wait in a queue
     "garbled": False,  # its tokens disagree with the reference's
     "dies": None,  # "at start", or "under load"
+    # A chat's answer, by the longest key that the user's last message contains. It is a text, or
+    # has any of "content", "reasoning" and "tool_calls", which are pairs of name and arguments.
+    "answers": {},
+    "answer_tokens": 8,  # for any other chat. Of a list, each question gets one by its hash
+    "chunk_tokens": 1,  # in each chunk of a stream, as under speculative decoding
 }
 OUT_OF_MEMORY = (
     "(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] torch.OutOfMemoryError: out of memory\n"
@@ -49,7 +61,7 @@ class StandIn:
         (self.folder / "rules.json").write_text(json.dumps(rules))
 
     def events(self, kind):
-        """The launches of each "start" so far, or of each "scoring" of a prompt."""
+        """The launches of each "start" so far, "scoring" of a prompt, or unstreamed "chat"."""
         log = self.folder / f"{kind}.log"
         return log.read_text().splitlines() if log.exists() else []
 
@@ -133,10 +145,48 @@ class _Server(ThreadingHTTPServer):
             "prompt_logprobs": body.get("prompt_logprobs") and self.prompt_logprobs(prompt),
         }
 
+    def chat_tokens(self, body):
+        """The answer as pairs of a field and its next piece, and the reason that it ends."""
+        asked = [turn["content"] for turn in body["messages"] if turn["role"] == "user"]
+        question, answers = str(asked[-1] if asked else ""), self.rule["answers"]
+        if keys := [key for key in answers if key in question]:
+            answer = answers[max(keys, key=len)]
+        else:
+            lengths = self.rule["answer_tokens"]
+            lengths = lengths if isinstance(lengths, list) else [lengths]
+            answer = " ".join(["word"] * lengths[zlib.crc32(question.encode()) % len(lengths)])
+        answer = {"content": answer} if isinstance(answer, str) else answer
+        tokens = [
+            (name, word)
+            for name in ("reasoning", "content")
+            for word in re.findall(r"\s*\S+", answer.get(name, ""))
+        ]
+        for index, (name, arguments) in enumerate(answer.get("tool_calls", ())):
+            function = {"name": name, "arguments": json.dumps(arguments)}
+            call = {"index": index, "id": f"call_{index}", "type": "function", "function": function}
+            tokens.append(("tool_calls", [call]))
+        limit = body.get("max_completion_tokens") or body.get("max_tokens") or len(tokens)
+        if body.get("ignore_eos"):
+            return [*tokens, *[("content", " word")] * limit][:limit], "length"
+        if len(tokens) > limit:
+            return tokens[:limit], "length"
+        return tokens, "tool_calls" if answer.get("tool_calls") else "stop"
+
+
+def _joined(tokens):
+    fields = {}
+    for name, piece in tokens:
+        fields[name] = fields[name] + piece if name in fields else piece
+    return fields
+
 
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
+
+    def handle(self):
+        with suppress(ConnectionError):  # a probe hangs up on the requests that it doesn't measure
+            super().handle()
 
     def reply(self, text="", status=200, kind="application/json"):
         """HTTP/1.0, so the body ends when the connection does."""
@@ -150,7 +200,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/models":
             context = int(flags.get("max-model-len", 2048))
             model = {"id": flags.get("served-model-name", "model"), "max_model_len": context}
-            self.reply(json.dumps({"data": [model]}))
+            self.reply(json.dumps({"data": [model | {"owned_by": "vllm"}]}))
         elif self.path == "/metrics":
             with self.server.lock:
                 lines = [f"vllm:{name} {value}\n" for name, value in self.server.metrics.items()]
@@ -161,26 +211,44 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/v1/chat/completions":
-            self.reply(json.dumps({"choices": [{"message": {"content": "word"}}]}))
+            self.chat(body)
         elif body.get("stream"):
-            self.stream(len(body["prompt"]), body["max_tokens"])
+            self.stream(len(body["prompt"]), [("text", " word")] * body["max_tokens"], "length")
         else:
             self.reply(json.dumps({"choices": [self.server.answer(body)]}))
 
     def send_event(self, **event):
         self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
 
-    def stream(self, prompt_tokens, tokens):
+    def chat(self, body):
+        tokens, reason = self.server.chat_tokens(body)
+        prompt_tokens = len(str(body["messages"]).split())
+        if body.get("stream"):
+            self.stream(prompt_tokens, tokens, reason, is_chat=True)
+            return
+        self.server.note("chat")
+        message = {"role": "assistant", "content": None, **_joined(tokens)}
+        choice = {"index": 0, "message": message, "finish_reason": reason}
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": len(tokens)}
+        self.reply(json.dumps({"choices": [choice], "usage": usage}))
+
+    def stream(self, prompt_tokens, tokens, reason, is_chat=False):
         server, arrived = self.server, time.monotonic()
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.reply(kind="text/event-stream")
+        if is_chat:
+            self.send_event(choices=[{"delta": {"role": "assistant", "content": ""}}])
         with server.streams:
             admitted, step = time.monotonic(), server.token_seconds()
             first = admitted + server.rule["first_token_ms"] / 1000 + step
-            for number in range(tokens):
-                time.sleep(max(0, first + number * step - time.monotonic()))
-                reason = "length" if number == tokens - 1 else None
-                self.send_event(choices=[{"text": " word", "finish_reason": reason}])
+            size = server.rule["chunk_tokens"]
+            for start in range(0, len(tokens) or 1, size):
+                end = min(start + size, len(tokens))
+                time.sleep(max(0, first + (end - 1) * step - time.monotonic()))
+                fields = _joined(tokens[start:end])
+                choice = {"delta": fields} if is_chat else fields
+                finish = reason if end == len(tokens) else None
+                self.send_event(choices=[choice | {"finish_reason": finish}])
                 server.die_if("under load")
         with server.lock:
             server.metrics.update(
@@ -189,9 +257,10 @@ class _Handler(BaseHTTPRequestHandler):
                 request_prefill_time_seconds_sum=first - admitted,
                 request_decode_time_seconds_sum=time.monotonic() - first,
                 prompt_tokens_total=prompt_tokens,
-                generation_tokens_total=tokens,
+                generation_tokens_total=len(tokens),
             )
-        self.send_event(choices=[], usage={"completion_tokens": tokens})
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": len(tokens)}
+        self.send_event(choices=[], usage=usage)
         self.wfile.write(b"data: [DONE]\n\n")
 
 
