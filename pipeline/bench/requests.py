@@ -130,7 +130,7 @@ def _chat_requests(rows: Sequence[Row], context: int, max_tokens: int) -> list[R
     requests = []
     for row in rows:
         own, room = _answer_tokens(row), context - row.prompt_length
-        if not row.request or room < (own or UNANSWERED_ROOM):
+        if not row.request or row.clipped or room < (own or UNANSWERED_ROOM):
             continue
         asked = next(filter(None, map(row.request.get, LIMIT_FIELDS)), None)
         limit = min(room, max_tokens or max(generous, 3 * own))
@@ -143,8 +143,8 @@ def _chat_requests(rows: Sequence[Row], context: int, max_tokens: int) -> list[R
         )
     if not requests:
         raise BadInput(
-            f"No request in the data fits the context of {context} tokens with its answer. The "
-            f"shortest has {min(len(row.tokens) for row in rows)}. Raise context_length."
+            f"No request in the data fits the context of {context} tokens with its answer. "
+            "Raise context_length, or give the workload's input_tokens and output_tokens."
         )
     if skipped := len(rows) - len(requests):
         progress.log.info(
