@@ -25,8 +25,12 @@ def _show_benchmark(result: "Benchmark") -> None:
     tables.say(f"{measured.objective}: {measured}{missed}", "bold")
     tables.say(
         f"{figures.requests} requests at {load}, {result.lengths.input_tokens} tokens in and "
-        f"{result.lengths.output_tokens} out: {number(figures.tokens_per_s.value)} tokens/s\n"
+        f"{figures.output_tokens or 0:.0f} out: {number(figures.tokens_per_s.value)} tokens/s\n"
     )
+    if result.request_kind == "chat" and measured.objective == "latency":
+        tables.say(f"The score is for an answer of {result.lengths.output_tokens} tokens.\n")
+    if figures.cut_off_share:
+        tables.say(f"{figures.cut_off_share:.1%} of the answers were cut off at max_tokens.\n")
     rows = []
     for name, seen in (
         ("TTFT", figures.ttft),
@@ -76,13 +80,19 @@ def bench(
     ] = None,
     ttft_ms: Annotated[float | None, Option(help="The SLO's limit on the first token.")] = None,
     tpot_ms: Annotated[float | None, Option(help="The SLO's limit on later tokens.")] = None,
-    data: Annotated[str | None, Option(help="Take the prompts from this file.")] = None,
+    data: Annotated[str | None, Option(help="Send the requests in this file.")] = None,
     trace: Annotated[str | None, Option(help="Take the lengths from this file.")] = None,
+    temperature: Annotated[
+        float | None, Option(help="Default: the request's or the model's; 0 for given lengths.")
+    ] = None,
+    sampling: Annotated[
+        list[str] | None, Option(help="Another sampling setting, such as top_p=0.9. Repeatable.")
+    ] = None,
     rounds: Rounds = 3,
     probe_s: ProbeSeconds = 3,
     model: Annotated[str | None, Option(help="For a URL: which of its models.")] = None,
     tokenizer: Annotated[
-        str | None, Option(help="For a URL with --data: the model's hub id or folder.")
+        str | None, Option(help="For a URL: the model's hub id or folder, to count tokens.")
     ] = None,
     profile: Profile = None,
     engine: Engine = None,
@@ -104,10 +114,10 @@ def bench(
         prefix_tokens=prefix_tokens,
         slo=given(ttft_ms=ttft_ms, tpot_ms=tpot_ms) or None,
     )
-    workload, tuning = (
-        validated(Workload, settings, "The options"),
-        Tuning(rounds=rounds, probe_s=probe_s),
-    )
+    sampled = dict(one.partition("=")[::2] for one in sampling or ())
+    options = settings | {"sampling": sampled | given(temperature=temperature)}
+    workload = validated(Workload, options, "The options")
+    tuning = Tuning(rounds=rounds, probe_s=probe_s)
     if target.startswith(("http://", "https://")):
         result = bench_url(
             target,
@@ -127,6 +137,7 @@ def bench(
             profile=profile,
             engine=words(engine),
             trust=trust,
+            sampling=workload.sampling,
         )
     else:
         result = bench_model(target, workload, tuning, data=data, engine=words(engine))

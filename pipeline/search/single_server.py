@@ -1,34 +1,38 @@
 """One server under a workload, with no rivals: a model, a release or a running endpoint."""
 
-import json
+import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.bench.measure import Benchmarker, Measurement, streams_for
+from pipeline.bench.remote import RATE_LIMITED, negotiate, served_model
 from pipeline.bench.requests import (
     Lengths,
     Request,
     build_requests,
     lengths_of,
     random_text,
+    request_kind,
     synthetic_requests,
 )
+from pipeline.bench.text_prompts import estimated_row
 from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import finish
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.source import fetch_model
 from pipeline.checkpoint.tokenizer import load_tokenizer
-from pipeline.data.corpus import BENCH_PROMPTS, rendered, split
+from pipeline.data.held_out import rows_of
 from pipeline.data.reading import read_examples
+from pipeline.data.splitting import by_content
 from pipeline.engines.client import Endpoint
 from pipeline.engines.launch import MODEL, LaunchSpec
 from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import server_log, start_servers
 from pipeline.errors import BadInput, EnvironmentFailure
-from pipeline.findings import Finding
+from pipeline.findings import Finding, Rule
 from pipeline.manifest import Release
 from pipeline.manifest.serve import launch_of
 from pipeline.recipe import Tuning, Workload
@@ -41,12 +45,23 @@ from pipeline.search.rules import BUSY, bottleneck_findings
 
 USUAL_INPUT_TOKENS = 512
 UNKNOWN_CONTEXT = 2**21
+MOST_ROWS = 2000
+
+NOT_LIKE_FOR_LIKE = Rule(
+    "not-like-for-like",
+    "warning",
+    "A release holds the lengths of the requests that it was measured with, and none of their "
+    "text. Random tokens of those lengths share no prefix, and skip the chat template and parsers.",
+    "Give --data if the release was measured with chat requests, and otherwise leave it out.",
+)
+RULES = [NOT_LIKE_FOR_LIKE]
 
 
 class Benchmark(Record):
     lengths: Lengths
     measured: Measurement
     findings: list[Finding]
+    request_kind: Literal["chat", "lengths"] = "lengths"
 
 
 def _requests(
@@ -59,12 +74,21 @@ def _requests(
                 update={"input_tokens": min(USUAL_INPUT_TOKENS, context // 4)}
             )
         return build_requests(workload, random_text(vocabulary), context)
-    if not model:
+    if model:
+        rows = rows_of(data, load_tokenizer(model), limit=MOST_ROWS)
+        return build_requests(workload, rows, context)
+    if workload.trace or workload.input_tokens:
         raise BadInput(
-            "To send prompts from data to a URL, name the model's tokenizer with --tokenizer."
+            "To cut prompts of given lengths from data, name the model's tokenizer with "
+            "--tokenizer. To send the data's own requests, leave the lengths out."
         )
-    held_out = split(read_examples(data), BENCH_PROMPTS, 0)[1]
-    return build_requests(workload, [*rendered(held_out, load_tokenizer(model))], context)
+    rows = [estimated_row(one) for one in by_content(read_examples(data))[:MOST_ROWS]]
+    own_lengths = workload.model_copy(update={"output_tokens": None})
+    requests = build_requests(own_lengths, rows, context * 3 // 4)  # the estimates may be low
+    if not workload.output_tokens:
+        return requests
+    fixed = {"output_tokens": workload.output_tokens, "max_tokens": None}
+    return [request.model_copy(update=fixed) for request in requests]
 
 
 def _measure(
@@ -84,8 +108,16 @@ def _measure(
     findings = [BUSY.found(f"{busy} as the server starts.")] if busy else []
     findings += throttle.findings if throttle else []
     findings += bottleneck_findings("the server", measured)
+    if retries := benchmarker.retries:
+        message = f"The server answered HTTP 429 to {retries} of the measured requests."
+        findings.append(RATE_LIMITED.found(message, retries=retries))
+    lengths = lengths_of(requests, workload.prefix_tokens)
+    counted = [one.prompt_tokens for probe in benchmarker.probes for one in probe.samples]
+    if requests[0].chat and any(counted):  # ours may be an estimate
+        mean = round(statistics.fmean(filter(None, counted)))
+        lengths = lengths.model_copy(update={"input_tokens": mean})
     return Benchmark(
-        lengths=lengths_of(requests, workload.prefix_tokens), measured=measured, findings=findings
+        lengths=lengths, measured=measured, findings=findings, request_kind=request_kind(requests)
     )
 
 
@@ -106,27 +138,13 @@ def bench_url(
         raise BadInput(
             "Leave the login and the query out of the URL, and give the key in VLLM_API_KEY."
         )
-    root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    try:
-        served = {
-            one["id"]: one
-            for one in json.loads(Endpoint(root, "", api_key).request("/v1/models", timeout=30))[
-                "data"
-            ]
-        }
-    except (ValueError, KeyError, TypeError):
-        raise BadInput(
-            f"{root}/v1/models does not answer as an OpenAI-compatible server."
-        ) from None
-    if (name := model or next(iter(served), "")) not in served:
-        raise BadInput(f"{root} serves {', '.join(served) or 'nothing'}, and not {name!r}.")
+    served = served_model(url, model, api_key)
     folder = fetch_model(tokenizer, weights=False).folder if tokenizer else None
-    requests = _requests(
-        workload, data, folder, served[name].get("max_model_len") or UNKNOWN_CONTEXT
-    )
-    return _measure(
-        Endpoint(root, name, api_key, DEFAULT_ENGINE.dialect), requests, workload, tuning, cpu=False
-    )
+    agreed = negotiate(served, _requests(workload, data, folder, served.context or UNKNOWN_CONTEXT))
+    result = _measure(agreed.endpoint, agreed.requests, workload, tuning, cpu=False)
+    measured = result.measured.model_copy(update={"first_request_ms": 1000 * agreed.first.ttft})
+    findings = [*agreed.findings, *result.findings]
+    return result.model_copy(update={"measured": measured, "findings": findings})
 
 
 def _launched(
@@ -175,16 +193,26 @@ def bench_release(
     profile: str | None = None,
     engine: Sequence[str] | None = None,
     trust: bool = False,
+    sampling: Mapping[str, float] | None = None,
 ) -> Benchmark:
-    """With no workload, the one that the profile was measured under."""
+    """With no workload, the profile's own. `sampling` overrides that of either."""
     chosen = release.manifest.profile(profile, this_machine().device.name)
     launch = launch_of(release, chosen, trust)
+    own = workload or chosen.workload.model_copy(update={"trace": None})
+    own = own.model_copy(update={"sampling": {**own.sampling, **(sampling or {})}})
     if workload or data:
-        own = workload or chosen.workload.model_copy(update={"trace": None})
         requests = _requests(own, data, launch.model, chosen.startup.context or UNKNOWN_CONTEXT)
     else:
         requests = synthetic_requests(
             chosen.lengths, Checkpoint(launch.model).config.get("vocab_size")
         )
     found = engine_named(launch.engine).find(engine, this_machine(), launch.env, launch.flags)
-    return _launched(found, launch, requests, workload or chosen.workload, tuning)
+    result = _launched(found, launch, requests, own, tuning)
+    if workload or result.request_kind == chosen.request_kind:
+        return result
+    kinds = {"chat": "chat requests", "lengths": "completions of fixed lengths"}
+    unlike = NOT_LIKE_FOR_LIKE.found(
+        f"The release was measured with {kinds[chosen.request_kind]}, and these were "
+        f"{kinds[result.request_kind]}, so the figures are not like for like with its manifest's."
+    )
+    return result.model_copy(update={"findings": [unlike, *result.findings]})

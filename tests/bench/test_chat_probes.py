@@ -1,6 +1,7 @@
 """Probes of the user's own requests, whose answers end where they end."""
 
 import json
+import resource
 import subprocess
 from contextlib import ExitStack
 
@@ -8,7 +9,7 @@ import pytest
 
 from pipeline.bench.load import Probe, Sample, closed_loop
 from pipeline.bench.measure import Benchmarker
-from pipeline.bench.requests import build_requests, lengths_of, request_kind
+from pipeline.bench.requests import Request, build_requests, lengths_of, request_kind
 from pipeline.bench.stats import request_ms, summarize, tokens_per_s
 from pipeline.bench.turns import finish
 from pipeline.data.corpus import Row, clip
@@ -103,3 +104,13 @@ def test_a_benchmark_of_tool_calls(serving):
     assert measured.rounds == [request_ms(probe, 20) for probe in benchmarker.probes]
     whole = json.loads(endpoint.request("/v1/chat/completions", REQUESTS[0].chat))["choices"][0]
     assert whole["message"]["tool_calls"][0]["function"]["name"] == "forecast"
+
+
+def test_more_streams_than_the_soft_limit_on_open_files(serving):
+    endpoint, limits = serving(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        probe = closed_loop(endpoint, [Request(prompt=[5], output_tokens=2)], 200, 0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [one.error for one in probe.samples] == [None] * 200
