@@ -178,7 +178,8 @@ def bench_model(
     found = DEFAULT_ENGINE.find(engine, machine, None, flags)
     context = found.context_length(Checkpoint(folder).config, flags, None)
     requests = _requests(workload, data, folder, context)
-    needed = {flag.name: flag.value for flag in found.default_flags(machine.device)}
+    defaults = [*found.default_flags(machine.device), *found.chat_flags(folder, flags)]
+    needed = {flag.name: flag.value for flag in defaults}
     env = found.launch_env(machine.device, {}, None)
     launch = LaunchSpec(found.name, "model", {MODEL: folder}, needed | flags, env)
     return _launched(found, launch, requests, workload, tuning)
