@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import socket
 import time
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -34,14 +35,15 @@ def serve(listener: socket.socket, step: float) -> None:
     async def answer(request: web.Request) -> web.StreamResponse:
         tokens, start = (await request.json())["max_tokens"], time.monotonic()
         await (response := web.StreamResponse()).prepare(request)
-        for number in range(1, tokens + 1):
-            await asyncio.sleep(start + number * step - time.monotonic())
-            await response.write(last if number == tokens else word)
+        with suppress(ConnectionError):  # a probe hangs up on the requests that it doesn't measure
+            for number in range(1, tokens + 1):
+                await asyncio.sleep(start + number * step - time.monotonic())
+                await response.write(last if number == tokens else word)
         return response
 
     app = web.Application()
     app.router.add_post("/v1/chat/completions", answer)
-    web.run_app(app, sock=listener, print=None, handler_cancellation=True)
+    web.run_app(app, sock=listener, print=None)
 
 
 def main() -> None:
