@@ -28,7 +28,6 @@ class Row(Record):
     request: dict[str, Any] | None = None
     answer: Reply | None = None  # None: the row is only a prompt
     text_id: str = ""  # the id of a row that has no request
-    clipped: bool = False  # it is longer than the model's context, so `tokens` holds only a part
 
     @property
     def id(self) -> str:
@@ -130,19 +129,11 @@ def render(example: Example, tokenizer: Any) -> Row:
 
 
 def clip(row: Row, context: int) -> Row:
-    """The row within a model's context. It keeps its request, and some of its answer."""
-    if len(row.tokens) <= context:
+    """A document within a model's context. A chat stays whole, as its request can't be cut."""
+    if row.is_chat or len(row.tokens) <= context:
         return row
-    tokens, prompt_length = row.tokens[:context], row.prompt_length
-    if not row.is_chat:
-        prompt_length = min(prompt_length, context // 2)
-    elif prompt_length >= context:
-        answer = row.tokens[prompt_length:][: context // 2]
-        prompt_length = context - len(answer)
-        tokens = row.prompt[-prompt_length:] + answer
-    return row.model_copy(
-        update={"tokens": tokens, "prompt_length": prompt_length, "clipped": True}
-    )
+    kept = {"tokens": row.tokens[:context], "prompt_length": min(row.prompt_length, context // 2)}
+    return row.model_copy(update=kept)
 
 
 def rendered(examples: Iterable[Example], tokenizer: Any) -> Iterator[Row]:

@@ -10,7 +10,6 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from pipeline.data.turns import is_turn
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.runtime import progress
 from pipeline.runtime.files import open_text
@@ -69,7 +68,7 @@ def _rows_in(path: Path, document: Any, expected: Header) -> Any:
     if expected.known(document):
         if all(isinstance(one, dict) and one and all(map(str.isdigit, one)) for one in values):
             return [{name: one.get(at) for name, one in document.items()} for at in values[0]]
-        is_column = (isinstance(one, list) and not any(map(is_turn, one)) for one in values)
+        is_column = (isinstance(one, list) and dict not in map(type, one) for one in values)
         if all(is_column) and len({*map(len, values)}) == 1:
             return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
         return document
@@ -120,6 +119,9 @@ def _find_header(path: Path, file: TextIO, expected: Header) -> tuple[str, int, 
                 top = max(top, cells, key=len) if not above else top
                 above.append(cells)
     if not found:
+        file.seek(0)
+        if all(map(str.isspace, file)):
+            raise BadInput(f"{path} holds no rows.")
         raise BadInput(
             f"{path}: its first line has {', '.join(top)[:200]!r}, and no header in its first "
             f"{HEADER_WITHIN} lines names columns that tuneship knows, such as {expected.examples}."
@@ -159,6 +161,11 @@ def _table(path: Path, expected: Header) -> Located:
                 if any(cell.strip() for cell in cells[len(header) :]):
                     counts = f"{len(cells)} cells under {len(header)} columns"
                     raise csv.Error(f"{counts}; quote the text")
+                if cells == ["```"]:  # the end of a table that was copied from Markdown
+                    continue
+                # A footer or a broken line would otherwise be read as a prompt with no answer.
+                if len(cells) == 1 and cells[0].strip() and {*names[1:]} & {*expected.names}:
+                    raise csv.Error(f"1 cell under {len(header)} columns; quote the text")
                 if cells != header:
                     # Spaces around one line are padding. Around several, they may be indentation.
                     texts = [cell if "\n" in cell.strip() else cell.strip() for cell in cells]

@@ -26,7 +26,7 @@ from pipeline.recipe import Columns
 CONVERSATIONS = ("messages", "conversations", "conversation", "contents")
 PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input")
 ANSWERS = (
-    *("output", "completion", "response", "chosen", "solution", "answer", "answers"),
+    *("output", "completion", "response", "chosen", "solution", "answer"),
     *("expected", "expected_output", "ground_truth"),
 )
 TEXTS = ("text", "content")
@@ -49,7 +49,8 @@ REQUEST_FIELDS: dict[str, Any] = {
     "tool_choice": str | dict,
     "stop": str | list,
 }
-# Beside a question and an answer, a column such as `temperature` is likelier to be data.
+# Beside a question and an answer, a column such as `temperature` is likelier to be data, unless
+# the row names a `model` as a logged request does.
 PAIR_FIELDS = ("response_format", "chat_template_kwargs", "tool_choice")
 BOOKKEEPING = re.compile(
     "rejected|source|meta|origin|note|comment|feedback|critique|review|rating|score|licen[cs]e"
@@ -105,6 +106,9 @@ def _turns(value: Any, role: str) -> list[Any]:
         return [parsed]
     if isinstance(parsed, list) and any(map(is_turn, parsed)):
         return parsed
+    if role == "assistant" and isinstance(value, list) and value:
+        has_parts = any(isinstance(part, dict) and "type" in part for part in value)
+        value = value if has_parts else as_text(value)
     if isinstance(value, dict) and value.keys() == {"parts"}:
         return [{"role": role, **value}]
     return [{"role": role, "content": value}] if is_filled(value) else []
@@ -158,7 +162,7 @@ class _Row:
             fields["stop"] = self.rest.pop("stop")
         return fields
 
-    def question(self, answer: Any) -> list[Any]:
+    def question(self) -> list[Any]:
         """The user's turn: the context first, then every column that asks, then the choices."""
         if self.columns.prompt:
             values = [self.take((), name) for name in self.columns.prompt]
@@ -168,13 +172,13 @@ class _Row:
                 order.insert(0, "instruction")
             if not self.find(PROMPTS):
                 order += TEXTS
-            asked = self.rest.get(self.find(PROMPTS) or "")
+            main = self.find(PROMPTS) or ""
+            asked = self.rest.get(main)
             if is_turn(next(iter(_listed_turns(asked)), None)):
                 return _turns(self.take(PROMPTS), "user")
             values = []
-            for name in order:
-                value = self.rest.get(name)
-                if is_filled(value) and not _repeats(value, values, asked, answer):
+            for name in filter(lambda name: is_filled(self.rest.get(name)), order):
+                if name in (main, "input") or not _repeats(self.rest[name], [*values, asked]):
                     values.append(self.rest.pop(name))
         return _turns(values[0] if len(values) == 1 else _joined(values), "user")
 
@@ -205,7 +209,8 @@ class _Row:
                 )
             is_prose = len(text.split()) >= PROSE_WORDS or len(text) >= PROSE_CHARACTERS
             unknown = strict and is_prose and name not in ANSWERS and not BOOKKEEPING.search(name)
-            if example.messages and (unknown or name in CONTEXTS):
+            is_context = name in CONTEXTS and name != "schema" and not isinstance(value, dict)
+            if example.messages and (unknown or is_context):
                 repeats = text in said or (unknown and example.prompt.strip() in text)
                 if not repeats and name not in (*PROMPTS, *CHOICES):
                     asks = next((key for key in PROMPTS if key in self.names), "PROMPT_COLUMN")
@@ -222,13 +227,11 @@ def _listed_turns(value: Any) -> list[Any]:
     return parsed if isinstance(parsed := structured(value), list) else [parsed]
 
 
-def _repeats(value: Any, earlier: list[Any], asked: Any, answer: Any) -> bool:
-    """Data sets often hold a question twice: alone, and inside the whole prompt."""
-    if value is asked and not any(value is one for one in earlier):
-        return False
-    text, others = as_text(value).strip(), [as_text(one) for one in (*earlier, asked)]
+def _repeats(value: Any, others: Iterable[Any]) -> bool:
+    """Data sets often hold a question or its context twice: alone, and inside the whole prompt."""
+    text = as_text(value).strip()
     is_long = len(text.split()) > 2
-    return value == answer or any(text == one or (is_long and text in one) for one in others)
+    return any(text == other or (is_long and text in other) for other in map(as_text, others))
 
 
 def _conversation(value: Any) -> list[Any]:
@@ -279,8 +282,9 @@ def _example(row: _Row) -> tuple[Example | None, bool]:
         text = "\n".join(as_text(text).split("\r\n")).strip()
         return (Example(text=text) if text else None), False
 
-    fields, answer = row.fields(PAIR_FIELDS), row.take(ANSWERS, columns.answer)
-    turns = _followed_by(row.history() + row.question(answer), _answer_turns(answer))
+    fields = row.fields(REQUEST_FIELDS if "model" in row.names else PAIR_FIELDS)
+    answer = row.take(ANSWERS, columns.answer)
+    turns = _followed_by(row.history() + row.question(), _answer_turns(answer))
     if any(turn["role"] == "user" for turn in messages_from(turns, set())):
         return _chat(row, turns, fields), True
     if asks := next((name for name in (*columns.prompt, *PROMPTS) if name in row.names), None):
