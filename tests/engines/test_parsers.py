@@ -5,9 +5,13 @@ import json
 
 import pytest
 
+from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.chat_format import ChatFormat
+from pipeline.engines.tuning import Deployment
 from pipeline.engines.vllm.engine import Vllm
-from tests import agent
+from pipeline.recipe import load_recipe
+from pipeline.runtime.hardware import device_named
+from tests import agent, tiny
 
 TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}"
 THINK = ["<think>", "</think>"]
@@ -99,3 +103,16 @@ def test_no_template_means_no_flags(tmp_path):
 
 def test_the_word_tools_in_a_system_prompt_is_not_the_variable(tmp_path):
     assert not ChatFormat(save(tmp_path, "No tools. {{ 'Use no tools' }}" + TURNS)).takes_tools
+
+
+def test_a_launch_has_the_parsers_but_for_one_that_the_recipe_removes(tmp_path):
+    folder = save(tiny.make(tmp_path / "model"), agent.TEMPLATE)
+    recipe = load_recipe(
+        {"name": "agent", "base": str(folder), "engine": {"flags": {"reasoning-parser": None}}}
+    )
+    config, device = Checkpoint(folder).config, device_named("H100")
+    deployment = Deployment(recipe, device, config, 1, 8, 8, 16, folder=folder)
+    engine = Vllm(command=("vllm",), version="0.26.0", origin="named")
+    flags = {flag.name: flag.value for flag in engine.launch_flags(deployment, [])}
+    assert flags["tool-call-parser"] == "hermes" and "reasoning-parser" not in flags
+    engine.refuse_invalid_flags(flags)
