@@ -14,12 +14,15 @@ MOST_ROWS = 0.9  # `auto` picks a scorer that suits this share of the rows
 SHORT_WORDS, SHORT_BYTES = 5, 48
 # A minus that follows a word or a digit is a hyphen or a subtraction.
 NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])-)?[$€£]?"
+    r"(?P<minus>(?<![A-Za-z\d)])-)?[$€£]?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:[eE](?P<exponent>[-+]?\d{1,3})\b)?(?:/(?P<denominator>\d+))?"
 )
+# Words after the number make it a Markdown heading, unless the text ends there.
 FINAL_ANSWER = re.compile(
-    r"####[ \t]*(?P<after>[-$€£ ]*[\d.].*)|\\boxed\{(?P<boxed>(?:[^{}]|\{[^{}]*\})*)", re.M
+    r"####[ \t]*(?P<after>[-$€£]*[\d.](?:[\d.,/%]*[ \t]*$|.*\Z))"
+    r"|\\boxed\{(?P<boxed>(?:[^{}]|\{[^{}]*\})*)",
+    re.M,
 )
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 CODE_FENCE = re.compile(r"```\w*\s*(.*?)```", re.S)

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from pipeline.data.corpus import Row
 from pipeline.data.reply import Reply
+from pipeline.data.rows import text_of
 from pipeline.errors import BadInput
 from pipeline.evaluate.accuracy_results import Accuracy
 from pipeline.evaluate.answers import Answers, AnswersEvaluator, ServedAnswer, split_reasoning
@@ -167,7 +168,7 @@ class Task:
 
 
 def _last_turn(row: Row) -> str:
-    return str(row.request["messages"][-1].get("content") or "") if row.request else ""
+    return text_of(row.request["messages"][-1]) if row.request else ""
 
 
 def default_samples(evaluation: Evaluation, cpu: bool) -> int:
@@ -204,6 +205,10 @@ def _refuse_unsuited(scorer: str, expected: Sequence[Reply]) -> None:
         )
 
 
+def _fits(row: Row, context: int) -> bool:
+    return not row.clipped and row.prompt_length < context and len(row.tokens) <= context
+
+
 def _answer_tokens(row: Row) -> int:
     if row.tokens or not row.answer:
         return len(row.tokens) - row.prompt_length
@@ -234,7 +239,7 @@ def task_for(
     """The task that held-out rows make. None if no row has a chat request that fits the context."""
     scorer = _scorer_named(evaluation.scorer)
     asked = [*{row.id: row for row in rows if row.request}.values()]
-    fitting = [row for row in asked if max(len(row.tokens), row.prompt_length + 1) <= context]
+    fitting = [row for row in asked if _fits(row, context)]
     if not fitting:
         return None
     answered = [row for row in fitting if row.answer]

@@ -1,0 +1,97 @@
+"""The `eval` command."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from pipeline.cli.frame import Engine, Profile, Reply, Trust, words
+from pipeline.errors import BadInput
+
+
+def _columns(pairs: list[str]) -> dict[str, Any]:
+    named: dict[str, list[str]] = {}
+    for pair in pairs:
+        role, _, column = pair.partition("=")
+        if not column:
+            raise BadInput(f"--column is {pair!r}, and must be as in prompt=question.")
+        named.setdefault(role, []).append(column)
+    return {role: names[0] if len(names) == 1 else names for role, names in named.items()}
+
+
+def _show_score(score: float, interval: tuple[float, float] | None, detail: str) -> None:
+    from pipeline.cli import tables
+
+    ends = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
+    tables.say(f"Score: {score:.3f}{ends}", "bold")
+    tables.say(detail)
+
+
+def eval_(
+    target: Annotated[str, Argument(help="A model, a manifest, a reference, or a server's URL.")],
+    data: Annotated[
+        str | None, Option(help="Prompts and expected answers that the model was not trained on.")
+    ] = None,
+    scorer: Annotated[
+        str, Option(help="exact, number, contains, json, tool-call, chrf, or file.py:function.")
+    ] = "auto",
+    samples: Annotated[
+        int | None, Option(min=1, help="The most rows. Default: 2,000, or 64 on a CPU.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="In an answer. Default: room for the rows' own answers.")
+    ] = None,
+    column: Annotated[
+        list[str] | None, Option(help="Which column holds what, as in prompt=question. Repeatable.")
+    ] = None,
+    answers: Annotated[
+        Path | None, Option(help="Write each answer and its score to this JSON Lines file.")
+    ] = None,
+    lm_eval: Annotated[
+        str | None, Option(help="Run this task of your own lm_eval, in place of --data.")
+    ] = None,
+    lm_eval_args: Annotated[
+        str | None, Option(help='More arguments for lm_eval, as in "--num_fewshot 0".')
+    ] = None,
+    model: Annotated[str | None, Option(help="For a URL: which of its models.")] = None,
+    profile: Profile = None,
+    engine: Engine = None,
+    trust: Trust = False,
+) -> Reply:
+    """Score a real server's answers against those that your rows expect."""
+    from pipeline.cli import tables
+    from pipeline.gate.evaluation import evaluate, evaluate_with_lm_eval
+
+    common: dict[str, Any] = {
+        "samples": samples,
+        "max_tokens": max_tokens,
+        "model": model,
+        "api_key": os.environ.get("VLLM_API_KEY"),
+        "profile": profile,
+        "engine": words(engine),
+        "trust": trust,
+    }
+    if lm_eval:
+        if data or column or answers or scorer != "auto":
+            raise BadInput(
+                "An lm-eval task has its own rows and scorer, so --lm-eval doesn't go with "
+                "--data, --column, --scorer or --answers."
+            )
+        task = evaluate_with_lm_eval(target, lm_eval, words(lm_eval_args) or (), **common)
+        detail = f"{task.samples:,} rows are scored with {task.scorer}."
+        return Reply(task, lambda: _show_score(task.score, task.interval, detail))
+    if not data or lm_eval_args:
+        raise BadInput("Give --data FILE, or else --lm-eval TASK and any --lm-eval-args.")
+    result = evaluate(
+        target, data, scorer=scorer, columns=_columns(column or []), answers_file=answers, **common
+    )
+
+    def show() -> None:
+        _show_score(result.score, result.interval, result.description)
+        tables.findings(result.findings)
+
+    return Reply(result, show)
+
+
+COMMANDS = [eval_]

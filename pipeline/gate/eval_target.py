@@ -1,0 +1,75 @@
+"""What `tuneship eval` asks: a running server, or one that it starts for a model or a release."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.source import Origin, fetch_model
+from pipeline.engines.client import Endpoint
+from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
+from pipeline.engines.protocol import Engine
+from pipeline.engines.server import server_log, start_servers
+from pipeline.errors import EnvironmentFailure
+from pipeline.manifest.serve import launch_of
+from pipeline.registry.operations import names_a_release, release_of
+from pipeline.runtime import progress
+from pipeline.runtime.device_lock import exclusive_use
+from pipeline.runtime.hardware import this_machine
+from pipeline.search.running_server import UNKNOWN_CONTEXT, endpoint_at
+
+
+@dataclass(frozen=True)
+class EvalTarget:
+    serving: Callable[[], AbstractContextManager[Endpoint]]
+    context: int
+    cpu: bool = False
+    folder: Path | None = None  # with the tokenizer; a URL has none
+    training_data: Origin | None = None
+
+
+@contextmanager
+def _serving(engine: Engine, launch: LaunchSpec) -> Iterator[Endpoint]:
+    with exclusive_use(this_machine().device), ExitStack() as stack:
+        with progress.stage(f"start {engine.title}"):
+            (server,) = stack.enter_context(start_servers([(engine, launch, server_log("eval"))]))
+        try:
+            yield server.endpoint
+        except EnvironmentFailure as error:
+            raise server.explain(error) from None
+
+
+def eval_target(
+    target: str,
+    *,
+    model: str | None,
+    api_key: str | None,
+    profile: str | None,
+    engine: Sequence[str] | None,
+    trust: bool,
+) -> EvalTarget:
+    """It starts nothing yet, so that bad rows are refused before a model is loaded."""
+    if target.startswith(("http://", "https://")):
+        endpoint, context = endpoint_at(target, model, api_key)
+        return EvalTarget(lambda: nullcontext(endpoint), context)
+
+    machine, data = this_machine(), None
+    if names_a_release(target):
+        release = release_of(target)
+        chosen = release.manifest.profile(profile, machine.device.name)
+        launch = launch_of(release, chosen, trust)
+        found = engine_named(launch.engine).find(engine, machine, launch.env, launch.flags)
+        context = chosen.startup.context or UNKNOWN_CONTEXT
+        data = release.manifest.lineage.data
+    else:
+        folder, found = fetch_model(target).folder, DEFAULT_ENGINE.find(engine, machine, None, {})
+        needed = [*found.default_flags(machine.device), *found.chat_flags(folder)]
+        flags = {flag.name: flag.value for flag in needed}
+        env = found.launch_env(machine.device, {}, None)
+        launch = LaunchSpec(found.name, "model", {MODEL: folder}, flags, env)
+        context = found.context_length(Checkpoint(folder).config, flags, None)
+    return EvalTarget(
+        lambda: _serving(found, launch), context, machine.device.is_cpu, launch.model, data
+    )
