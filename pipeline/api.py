@@ -7,6 +7,7 @@ from pipeline.explain import explain
 from pipeline.flows.deploy import deploy
 from pipeline.flows.ship import run, ship
 from pipeline.gate import gate
+from pipeline.gate.evaluation import evaluate
 from pipeline.manifest import load_manifest
 from pipeline.manifest.serve import serve
 from pipeline.merge import merge
@@ -33,6 +34,7 @@ __all__ = [
     "check",
     "deploy",
     "drift",
+    "evaluate",
     "explain",
     "gate",
     "load_manifest",

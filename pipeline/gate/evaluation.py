@@ -37,7 +37,9 @@ class EvaluationResult(Accuracy):
     findings: list[Finding]
 
 
-def _task(examples: Sequence[Example], target: EvalTarget, settings: Evaluation, trust: bool) -> Task:
+def _task(
+    examples: Sequence[Example], target: EvalTarget, settings: Evaluation, trust: bool
+) -> Task:
     chats = [example for example in by_content(examples) if example.messages and example.answer]
     if not chats:
         raise BadInput(

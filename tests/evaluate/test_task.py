@@ -103,7 +103,9 @@ def test_a_refused_request_counts_as_zero(server):
     task = task_of(row("a", "a"), row("b", "b"))
     answers = task.evaluator.evaluate(server.endpoint)
     assert task.row_scores(answers) == [1, 0]
-    assert [one.message for one in task.findings(answers)] == ["The server refused 1 of 2 requests."]
+    assert [one.message for one in task.findings(answers)] == [
+        "The server refused 1 of 2 requests."
+    ]
 
 
 def test_a_limit_that_the_server_has_no_room_for_is_left_to_it(server):
@@ -200,7 +202,9 @@ def test_lm_eval_scores_a_local_task(server, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     rows = tmp_path / "rows.jsonl"
-    rows.write_text("".join(json.dumps({"q": q, "a": a}) + "\n" for q, a in ["aa", "bb", "cc", "dx"]))
+    rows.write_text(
+        "".join(json.dumps({"q": q, "a": a}) + "\n" for q, a in ["aa", "bb", "cc", "dx"])
+    )
     task = {
         "task": "echo",
         "dataset_path": "json",
