@@ -29,6 +29,7 @@ from pipeline.steps.reference import reference_answers
 from pipeline.steps.release import release_winner
 from pipeline.steps.run import Run
 from pipeline.steps.split_data import split_data
+from pipeline.steps.task import choose_task
 from pipeline.steps.verify_merge import verify_merged
 
 STATUS_BY_EXIT_CODE = {Rejected.exit_code: "rejected", BadInput.exit_code: "skipped"}
@@ -89,6 +90,8 @@ def single_target(run: Run, fresh: bool) -> Release | None:
     corpus = call("split the data", split_data, run, inputs, tuned, sampling.result())
     config, workload = tuned.files.config, run.recipe.workload
     requests = requests_within_context(run, engine, config, workload, corpus.held_out)
+    tokens = engine.context_length(config, run.recipe.engine.flags, run.recipe.context_length)
+    task = choose_task(run, corpus, tokens)
 
     # One after the other: both are short, and the quantizers need the memory.
     verifying = submit("verify the merge", verify_merged, run, inputs, merged, corpus)
@@ -106,5 +109,5 @@ def single_target(run: Run, fresh: bool) -> Release | None:
     if not run.target.is_here:
         return None
 
-    context = search_context(run, engine, built, requests, reference, fresh)
+    context = search_context(run, engine, built, requests, reference, task, fresh)
     return release_winner(run, inputs, context, call("race", run_race, run, context), built)

@@ -134,15 +134,11 @@ class Profile(Part):
     accuracy: Accuracy | None = None
     adapter_accuracy: dict[Name, Accuracy] = {}
     measured: Measurement
-    """The winner alone, with exactly these flags."""
+    """Over the confirmation's starts. In format 1, one start alone."""
     baseline: Measurement | None
-    """Unquantized weights with default flags, in the same run."""
+    """Unquantized weights with default flags, confirmed beside it."""
     measured_at: str
     why: str
-
-    if TYPE_CHECKING:  # lets callers pass the released names below
-
-        def __init__(self, **fields: Any) -> None: ...
 
     @model_validator(mode="before")
     @classmethod

@@ -50,6 +50,7 @@ class RunReport(Record):
     engine: str | None = None
     workload: Workload
     quality: Quality
+    scoring: str | None = None  # which scorer judges accuracy, and why
     merge: Verification | None = None
     candidates: list[CandidateReport] = []
     race: Race | None = None

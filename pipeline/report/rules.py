@@ -2,6 +2,7 @@
 
 from pipeline import checks, explain, quantize, search
 from pipeline.evaluate import drift_results as results
+from pipeline.evaluate import accuracy_rules
 from pipeline.findings import Rule
 from pipeline.merge import rules as merge_rules
 from pipeline.plan import audit
@@ -11,6 +12,7 @@ GROUPS = {
     "Merging": merge_rules.RULES,
     "Quantizing": quantize.RULES,
     "Drift": results.RULES,
+    "Accuracy": accuracy_rules.RULES,
     "The plan against the server": audit.RULES,
     "Measuring": search.RULES,
     "Launch commands": explain.RULES,

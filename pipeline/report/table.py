@@ -12,19 +12,22 @@ from pipeline.search import Race, TrialResult
 
 COLUMNS = (
     "candidate",
-    "KL",
-    "top-1",
-    "GiB",
-    "kernel",
+    "accuracy",
+    "change",
+    *UNITS.values(),
     "TTFT ms",
     "TPOT ms",
-    *UNITS.values(),
+    "KL",
+    "answer KL",
+    "GiB",
+    "kernel",
     "starts",
     "outcome",
 )
+ACCURACY_LEGEND = "The change in accuracy is in points, row by row, with its 95% interval."
 LEGEND = (
-    "KL and top-1 are against the merged model, on held-out data. TTFT and TPOT are p50 / p95. "
-    "A finalist's speed is the mean of its confirmation starts; any other is from the search."
+    "A finalist's speed is the mean of its confirmation starts; any other is from the search. "
+    "TTFT and TPOT are p50 / p95. KL is against the merged model, on held-out rows."
 )
 
 
@@ -40,7 +43,8 @@ def short_names(report: RunReport) -> dict[str, str]:
 
 def legend(report: RunReport) -> list[str]:
     tuned = [f"{name}: {label}" for label, name in short_names(report).items() if name != label]
-    return [*tuned, LEGEND] if report.race else []
+    accuracy = [f"{report.scoring} {ACCURACY_LEGEND}"] if report.scoring else []
+    return [*tuned, *accuracy, LEGEND] if report.race else []
 
 
 def number(value: float) -> str:
@@ -58,26 +62,32 @@ def short_kernel(kernel: str) -> str:
 
 
 def _row(
-    label: str, candidate: CandidateReport, outcome: TrialResult | None, verdict: str
+    label: str, candidate: CandidateReport, result: TrialResult | None, verdict: str
 ) -> dict[str, str]:
     row = dict.fromkeys(COLUMNS, "") | {"candidate": label, "outcome": verdict}
     if candidate.drift:
-        own = candidate.drift.held_out
-        row |= {"KL": f"{own.kl_mean:.4f}", "top-1": f"{own.top1:.1%}"}
-    startup = outcome.startup if outcome else None
+        answers = candidate.drift.answers
+        row["KL"] = f"{candidate.drift.held_out.kl_mean:.4f}"
+        row["answer KL"] = f"{answers.kl_mean:.4f}" if answers else ""
+    if result and result.accuracy:
+        row["accuracy"] = f"{result.accuracy.score:.1%}"
+        if paired := result.accuracy.comparison:
+            low, high = (0 - 100 * bound for bound in reversed(paired.interval))
+            row["change"] = f"{0 - 100 * paired.drop:+.1f} ({low:+.1f} to {high:+.1f})"
+    startup = result.startup if result else None
     if weights := (startup and startup.weights_bytes) or (
         candidate.plan and candidate.plan.weights_bytes
     ):
         row["GiB"] = f"{weights / GIB:.2f}"
     if startup:
         row["kernel"] = ", ".join(map(short_kernel, startup.kernels))
-    if outcome and outcome.measured:
-        figures = outcome.measured.figures
+    if result and result.measured:
+        figures = result.measured.figures
         row |= {
             "TTFT ms": _latency(figures.ttft),
             "TPOT ms": _latency(figures.tpot),
-            UNITS[outcome.measured.objective]: outcome.measured.amount,
-            "starts": str(len(outcome.measured.starts) or ""),
+            UNITS[result.measured.objective]: result.measured.amount,
+            "starts": str(len(result.measured.starts) or ""),
         }
     return row
 

@@ -10,6 +10,7 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.protocol import Engine
 from pipeline.evaluate.served_drift import Reference
+from pipeline.evaluate.task import Task
 from pipeline.plan import SchemePlan
 from pipeline.recipe import Recipe
 from pipeline.runtime.hardware import GIB, Machine
@@ -42,6 +43,7 @@ class SearchContext:
     reference: Reference
     store: Store
     logs: Path
+    task: Task | None = None  # None: there are no requests to answer
     fresh: bool = False  # measure again, and replace what the store holds
     refreshed: set[str] = field(default_factory=set)  # the evaluations that were replaced so far
 

@@ -1,29 +1,105 @@
-"""A launch's quality, which is evaluated once and cached apart from its speed."""
+"""A launch's quality: drift, chat checks and accuracy. Each is cached apart from its speed."""
 
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
 from pipeline.engines.client import Endpoint
+from pipeline.evaluate.answers import Answers
+from pipeline.evaluate.chat_checks import ChatCheckEvaluator
+from pipeline.evaluate.comparison import compare, describe, length_ratio
 from pipeline.evaluate.evaluator import Evaluator
+from pipeline.evaluate.served_drift import DriftEvaluator, objections
+from pipeline.evaluate.task import Task
 from pipeline.runtime.code_digest import code_digest
 from pipeline.runtime.files import digest_of
 from pipeline.search.context import SearchContext
 from pipeline.search.launches import launch_key
-from pipeline.search.results import Trial
+from pipeline.search.results import Trial, TrialResult
 
 Scores = TypeVar("Scores", bound=BaseModel)
 
 
 def evaluated(
-    context: SearchContext, trial: Trial, evaluator: Evaluator[Scores], endpoint: Endpoint
-) -> Scores:
+    context: SearchContext, trial: Trial, evaluator: Evaluator[Scores], endpoint: Endpoint | None
+) -> Scores | None:
+    """The launch's scores from the store, and else from its server if that is given."""
     code = code_digest(type(evaluator), type(context.engine))
     key = [launch_key(context, trial), evaluator.cache_key(), code]
     name = digest_of([evaluator.name, key])
     stale = context.fresh and name not in context.refreshed
-    stored = context.store.build(
-        evaluator.name, key, evaluator.result_type, lambda _: evaluator.evaluate(endpoint), stale
-    )
+
+    def evaluate(_: Path) -> Scores:
+        assert endpoint
+        return evaluator.evaluate(endpoint)
+
+    if not endpoint:
+        found = context.store.find(evaluator.name, key, evaluator.result_type, evaluate)
+        return found.result if found and not stale else None
+    stored = context.store.build(evaluator.name, key, evaluator.result_type, evaluate, stale)
     context.refreshed.add(name)
     return stored.result
+
+
+def _reference(context: SearchContext, task: Task) -> tuple[Trial, Answers] | None:
+    """The unquantized model's answers, or those of the least lossy candidate that could run."""
+    for candidate in sorted(context.candidates.values(), key=lambda one: one.kl):
+        trial = Trial(candidate=candidate.name)
+        if answers := evaluated(context, trial, task.evaluator, None):
+            return trial, answers
+    return None
+
+
+def _judge_answers(
+    context: SearchContext, task: Task, trial: Trial, answers: Answers
+) -> dict[str, Any]:
+    accuracy = task.score(answers)
+    facts: dict[str, Any] = {"accuracy": accuracy, "scoring_seconds": answers.seconds}
+    reference, their_answers = _reference(context, task) or (trial, answers)
+    if reference == trial:
+        return facts
+    facts |= {
+        "compared_with": reference.label,
+        "length_ratio": length_ratio(answers, their_answers),
+        "changed_answers": task.changed_answers(their_answers, answers),
+    }
+    if accuracy and (theirs := task.score(their_answers)):
+        comparison = compare(accuracy, theirs, context.recipe.evaluation.max_drop)
+        facts["accuracy"] = accuracy.model_copy(update={"comparison": comparison})
+        if comparison.outcome == "rejected":
+            facts["objections"] = [f"rejected for accuracy: {describe(comparison)}"]
+    return facts
+
+
+def with_quality(
+    context: SearchContext, result: TrialResult, endpoint: Endpoint, in_full: bool
+) -> TrialResult:
+    """The result with its quality and any objections. The first objection ends the checks.
+
+    Unless `in_full`, only drift is checked. That is for flags that may never reach the final.
+    """
+    trial, task = result.trial, context.task
+    served = evaluated(context, trial, DriftEvaluator(context.reference), endpoint)
+    assert served
+    against = objections(served, context.recipe.quality)
+    result = result.model_copy(update={"served": served, "objections": against})
+    if against:
+        return result
+    if not in_full:
+        plain = Trial(candidate=trial.candidate)
+        own = task and evaluated(context, plain, task.evaluator, None)
+        theirs = task and _reference(context, task)
+        ratio = length_ratio(own, theirs[1]) if own and theirs else 1.0
+        return result.model_copy(update={"length_ratio": ratio})
+
+    folder = context.candidates[trial.candidate].folder
+    chat = evaluated(context, trial, ChatCheckEvaluator(task.rows if task else [], folder), endpoint)
+    assert chat
+    against = [f"{one.name} failed: {one.detail}" for one in chat.checks if one.outcome == "failed"]
+    result = result.model_copy(update={"chat_checks": chat.checks, "objections": against})
+    if against or not task:
+        return result
+    answers = evaluated(context, trial, task.evaluator, endpoint)
+    assert answers
+    return result.model_copy(update=_judge_answers(context, task, trial, answers))

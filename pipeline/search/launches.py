@@ -25,6 +25,7 @@ def deployment_of(context: SearchContext, trial: Trial) -> Deployment:
         recipe=context.recipe,
         device=context.machine.device,
         config=candidate.config,
+        folder=candidate.folder,
         streams=context.streams,
         input_tokens=lengths.input_tokens,
         output_tokens=lengths.output_tokens,

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pipeline.bench.measure import Measurement
 from pipeline.bench.throttle import Throttle
+from pipeline.evaluate.accuracy_rules import NO_UNQUANTIZED_REFERENCE, UNDECIDED
+from pipeline.evaluate.comparison import describe
 from pipeline.findings import Finding
 from pipeline.manifest.environment import flags_for_manifest, for_manifest
 from pipeline.plan.audit import audit
@@ -67,6 +69,7 @@ def run_round(context: SearchContext, plan: RoundPlan) -> SearchRound:
     load = [recipe.workload.model_copy(update={"trace": None}), digest_of(context.requests)]
     probes = [recipe.tuning.probe_s, recipe.tuning.rounds, plan.seed, plan.with_curve]
     key = [plan.name, trials, load, probes, recipe.quality, digest_of(context.reference)]
+    key += [recipe.evaluation.max_drop, context.task and context.task.cache_key()]
     key.append(code_digest(type(context.engine)))  # the store adds the code of `measure`
 
     def measure(_: Path) -> SearchRound:
@@ -126,6 +129,11 @@ def _findings(standings: Standings, winner: TrialResult | None) -> Iterator[Find
     for one in standings.finalists:
         if one.measured and (one == winner or one.measured.figures.client_bound):
             yield from bottleneck_findings(one.trial.label, one.measured)
+    if winner and winner.accuracy:
+        if (comparison := winner.accuracy.comparison) and comparison.outcome == "undecided":
+            yield UNDECIDED.found(f"{winner.trial.label}: {describe(comparison)}.")
+        if (reference := winner.compared_with or winner.trial.label) != BASELINE.label:
+            yield NO_UNQUANTIZED_REFERENCE.found(f"The reference for accuracy is {reference}.")
     alone = standings.final_check(winner.trial) if winner else None
     if winner and alone and alone.merit < SLOWER_ALONE_BELOW * winner.merit:
         yield SLOWER_ALONE.found(f"Alone it ran at {alone.measured}, against {winner.measured}.")

@@ -10,6 +10,8 @@ from pipeline.bench.measure import Measurement
 from pipeline.checkpoint.layout import UNQUANTIZED
 from pipeline.engines.launch import Flag
 from pipeline.engines.protocol import Startup
+from pipeline.evaluate.accuracy_results import Accuracy, ChatCheck
+from pipeline.evaluate.task import ChangedAnswer
 from pipeline.evaluate.served_drift import ServedDrift
 from pipeline.findings import Finding
 from pipeline.record import Record
@@ -62,6 +64,12 @@ class TrialResult(Record):
     trial: Trial
     startup: Startup | None = None
     served: ServedDrift | None = None
+    chat_checks: list[ChatCheck] = []
+    accuracy: Accuracy | None = None
+    compared_with: str | None = None  # the trial that the next two and the accuracy's drop refer to
+    length_ratio: float = 1.0  # of the answers, as far as a difference is shown
+    changed_answers: list[ChangedAnswer] = []  # these quote the user's text
+    scoring_seconds: float | None = None
     objections: list[str] = []  # from the quality gates inside the engine
     measured: Measurement | None = None
     failure: str | None = None  # the server didn't start, or stopped answering
@@ -73,7 +81,15 @@ class TrialResult(Record):
 
     @property
     def merit(self) -> float:
-        return self.measured.merit if self.measured else 0
+        """Its speed per token or per request, whichever is worse against the reference.
+
+        So a candidate gains nothing from answers that stop early, or that ramble.
+        """
+        if not self.measured:
+            return 0
+        per_request = self.measured.objective == "goodput"
+        other = self.length_ratio if per_request else 1 / self.length_ratio
+        return self.measured.merit * min(1, other)
 
     @property
     def problem(self) -> str | None:

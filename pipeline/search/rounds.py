@@ -16,7 +16,7 @@ from pipeline.evaluate.served_drift import DriftEvaluator, objections
 from pipeline.runtime import host, progress
 from pipeline.runtime.hardware import GIB, free_bytes
 from pipeline.search.context import SearchContext
-from pipeline.search.evaluations import evaluated
+from pipeline.search.evaluations import with_quality
 from pipeline.search.launches import launch_of, shared_bytes
 from pipeline.search.ranking import contenders
 from pipeline.search.results import Phase, Trial, TrialResult
@@ -95,12 +95,11 @@ class _RunningTrial:
             self._record(failure=str(self.server.explain(error)), measured=None)
             self.server.stop()
 
-    def check(self) -> Turns[None]:
+    def check(self, phase: Phase) -> Turns[None]:
         self.benchmarker.warm_up()  # first, so that it sees the server cold
+        in_full = phase != "search" or not self.result.trial.tuned
+        self.result = with_quality(self.context, self.result, self.server.endpoint, in_full)
         yield
-        context, trial, endpoint = self.context, self.result.trial, self.server.endpoint
-        served = evaluated(context, trial, DriftEvaluator(context.reference), endpoint)
-        self._record(served=served, objections=objections(served, context.recipe.quality))
 
     def add_round(self) -> Turns[None]:
         measured = yield from self.benchmarker.measure(self.rounds_done + 1)
@@ -148,7 +147,11 @@ def _probe(
     running: list[_RunningTrial],
     earlier: Sequence[TrialResult],
 ) -> None:
-    _in_turns([one for one in running if one.is_live], "checking quality", _RunningTrial.check)
+    for one in running:  # in order, since the reference's answers must come first
+        if one.is_live:
+            _in_turns([one], "checking quality", lambda trial: trial.check(plan.phase))
+    for one in running:
+        one.server.wait_idle()
     order = list(running)
     while True:
         rivals = [*earlier, *(one.result for one in running)]

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from pipeline.bench.measure import Measurement
+from pipeline.evaluate.comparison import describe
+from pipeline.search.ranking import LEAST_GAIN
 from pipeline.search.confirmation import Standings
 from pipeline.search.context import SearchContext
 from pipeline.search.results import Trial, TrialResult
@@ -52,15 +54,34 @@ def _comparisons(standings: Standings, winner: Trial) -> Iterator[str]:
         )
 
 
+def _quality(result: TrialResult) -> Iterator[str]:
+    if accuracy := result.accuracy:
+        scored = f"It scores {accuracy.score:.1%} on {accuracy.samples:,} rows ({accuracy.scorer})"
+        if accuracy.comparison:
+            scored += f". Against {result.compared_with}, {describe(accuracy.comparison)}"
+        yield f"{scored}."
+
+
+def _length_notes(finalists: Sequence[TrialResult]) -> Iterator[str]:
+    for one in finalists:
+        if one.measured and one.merit < one.measured.merit / LEAST_GAIN:
+            yield (
+                f"The answers of {one.trial.label} differ in length from those of "
+                f"{one.compared_with} by {one.length_ratio - 1:+.0%}, which counts against its speed."
+            )
+
+
 def why_it_won(standings: Standings, winner: Trial) -> str:
     """From the confirmed figures alone."""
     measured = _measured(standings, winner)
     sentences = [f"{winner.label} ran at {measured} over {_count(len(measured.starts))}."]
     sentences += list(_comparisons(standings, winner)) or ["No other finalist passed every gate."]
+    sentences += [text for one in standings.finalists if one.trial == winner for text in _quality(one)]
+    sentences += _length_notes(standings.finalists)
     sentences += [
         f"{one.trial.label} dropped out in confirmation: {one.problem}."
         for one in standings.finalists
-        if one.problem and one.merit > measured.merit
+        if one.objections or (one.problem and one.merit > measured.merit)
     ]
     if is_host_bound(measured):
         sentences.append("The server is bound by the host's CPU, so smaller weights gain little.")

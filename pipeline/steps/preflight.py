@@ -13,6 +13,7 @@ from pipeline.data.reading import refuse_bad_data
 from pipeline.data.trace import read_trace
 from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput
+from pipeline.evaluate.task import refuse_bad_scorer
 from pipeline.findings import refuse_unknown_rules
 from pipeline.merge.sources import fetch_adapter
 from pipeline.recipe import Prebuilt, Recipe, Workload
@@ -39,9 +40,12 @@ def refuse_bad_recipe(recipe: Recipe) -> None:
             _ = fetch_adapter(adapter).weights_file
     if Path(recipe.base).is_absolute():
         _ = Checkpoint(fetch_model(recipe.base).folder).config
-    for name in filter(None, (recipe.data, recipe.calibration.general_data)):
+    for name in filter(None, (recipe.data, recipe.evaluation.data)):
         if is_local(name):
-            refuse_bad_data(name)
+            refuse_bad_data(name, recipe.columns)
+    if (general := recipe.calibration.general_data) and is_local(general):
+        refuse_bad_data(general)
+    refuse_bad_scorer(recipe.evaluation.scorer)
     if recipe.workload.trace:
         read_trace(recipe.workload.trace)
 

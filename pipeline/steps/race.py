@@ -7,6 +7,7 @@ from pipeline.bench.requests import Request
 from pipeline.engines.protocol import Engine
 from pipeline.errors import EnvironmentFailure, Rejected
 from pipeline.evaluate.served_drift import Reference
+from pipeline.evaluate.task import Task
 from pipeline.search import Candidate, Race, SearchContext, race
 from pipeline.steps.candidate import BuiltCandidate, refuse_incomplete
 from pipeline.steps.run import Run
@@ -18,6 +19,7 @@ def search_context(
     built: Sequence[BuiltCandidate],
     requests: list[Request],
     reference: Reference,
+    task: Task | None,
     fresh: bool,
 ) -> SearchContext:
     candidates = {}
@@ -31,11 +33,13 @@ def search_context(
         recipe=run.recipe,
         engine=engine,
         machine=run.target.machine,
-        candidates=candidates,
+        # The least lossy one comes first, since the others' answers are compared with its own.
+        candidates=dict(sorted(candidates.items(), key=lambda item: item[1].kl)),
         requests=requests,
         reference=reference,
         store=run.store,
         logs=run.logs,
+        task=task,
         fresh=fresh,
     )
 

@@ -22,6 +22,7 @@ class Inputs:
     base: Origin
     adapters: list[AdapterOrigin]
     examples: list[Example] | None
+    evaluation_rows: list[Example] | None  # from evaluation.data
     general: list[Example]  # from the file that the recipe names, if any
     data: Origin | None
     prebuilt: dict[str, Source]
@@ -38,7 +39,9 @@ def is_local(name: str) -> bool:
 def read_inputs(run: Run) -> Inputs:
     recipe = run.recipe
     with run.timed("read the inputs"):
-        examples = read_examples(recipe.data) if recipe.data else None
+        examples = read_examples(recipe.data, recipe.columns) if recipe.data else None
+        scored = recipe.evaluation.data
+        evaluation_rows = read_examples(scored, recipe.columns) if scored else None
         general = read_general(recipe.calibration)
         merging = fetch_inputs(recipe.base, recipe.adapters, recipe.trust_remote_code)
         refuse_unmergeable_base(merging)
@@ -50,6 +53,7 @@ def read_inputs(run: Run) -> Inputs:
             base=merging.base_origin(),
             adapters=[adapter.origin() for adapter in merging.adapters],
             examples=examples,
+            evaluation_rows=evaluation_rows,
             general=general,
             data=Origin(
                 name=Path(recipe.data).name if is_local(recipe.data) else recipe.data, digest=rows

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipeline.evaluate.drift_results import Verdict
+from pipeline.bench.requests import request_kind
 from pipeline.manifest import Lineage, Manifest, Profile, Release, Weights, write_release
 from pipeline.manifest.schema import AdapterLineage, QualityLimits
 from pipeline.runtime import host
@@ -16,16 +17,6 @@ from pipeline.steps.read_inputs import Inputs
 from pipeline.steps.run import Run
 
 RELEASE = "release"  # its folder in the run's
-
-
-def _without_text(verdict: Verdict | None) -> Verdict | None:
-    """The worst tokens quote the user's data, and a manifest travels."""
-    if verdict is None:
-        return None
-    parts = {"held_out": verdict.held_out, "general": verdict.general}
-    return verdict.model_copy(
-        update={key: part and part.model_copy(update={"worst": []}) for key, part in parts.items()}
-    )
 
 
 def _profile(context: SearchContext, result: Race) -> Profile:
@@ -48,7 +39,16 @@ def _profile(context: SearchContext, result: Race) -> Profile:
             update={"trace": workload.trace and Path(workload.trace).name}
         ),
         lengths=context.lengths,
-        quality=QualityLimits(max_kl=quality.max_kl, min_top1=quality.min_top1),
+        request_kind=request_kind(context.requests),
+        sampling=workload.sampling,
+        quality=QualityLimits(
+            max_kl=quality.max_kl,
+            min_top1=quality.min_top1,
+            max_answer_kl=quality.answer_kl_limit,
+            max_drop=context.recipe.evaluation.max_drop,
+        ),
+        chat_checks=winner.chat_checks,
+        accuracy=winner.accuracy,
         served_drift=winner.served,
         measured=winner.measured,
         baseline=result.baseline,
@@ -70,7 +70,7 @@ def release_winner(
         group_size=artifact.group_size if artifact else None,
         kept_layers=artifact.kept_layers if artifact else [],
         files=winner.model.inspected.files,
-        drift=_without_text(winner.report.drift),
+        drift=winner.report.drift and winner.report.drift.without_text(),
     )
     lineage = Lineage(
         base=inputs.base,

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from pipeline.data.corpus import Corpus
+from pipeline.data.corpus import BENCH_PROMPTS, Corpus
+from pipeline.evaluate.task import default_samples
 from pipeline.evaluate.drift_results import NO_USER_DATA
 from pipeline.evaluate.general_text import GeneralText, build_corpus
 from pipeline.runtime.files import digest_of
@@ -16,7 +17,8 @@ def split_data(
 ) -> Corpus:
     recipe, quality = run.recipe, run.recipe.quality
     general = sampled.examples if sampled else inputs.general
-    if not inputs.examples:
+    held_out = max(BENCH_PROMPTS, default_samples(recipe.evaluation, run.target.device.is_cpu))
+    if not inputs.examples and not inputs.evaluation_rows:
         run.note([NO_USER_DATA.found("The recipe names no data.")])
 
     def make(_: Path) -> Corpus:
@@ -28,12 +30,16 @@ def split_data(
                 recipe.calibration,
                 quality,
                 recipe.trust_remote_code,
+                evaluation_rows=inputs.evaluation_rows,
+                held_out=held_out,
             )
 
     settings = [
         recipe.calibration.model_copy(update={"general_data": None}),
         quality.samples,
         quality.length,
+        held_out,
     ]
     texts = [inputs.data and inputs.data.digest, digest_of(sorted(map(repr, general)))]
+    texts.append(digest_of([*map(repr, inputs.evaluation_rows or ())]))
     return run.step("split the data", [model.digest, texts, settings], Corpus, make).result
