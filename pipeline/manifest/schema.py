@@ -4,7 +4,7 @@ What is stored is defined by format_1.py and format_2.py. A field added to a cla
 one that it contains, needs a place in the latest format.
 """
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter, model_validator
 

@@ -7,7 +7,7 @@ import jinja2
 from pipeline.report import charts
 from pipeline.report.record import RunReport
 from pipeline.report.secrets import public_report
-from pipeline.report.table import latest_results, short_names, legend, number, result_table
+from pipeline.report.table import latest_results, legend, number, result_table, short_names
 from pipeline.runtime.files import read_text, write_text
 
 HEADLINES = {
@@ -57,7 +57,11 @@ def write_report(report: RunReport) -> None:
         legend=legend(report),
         latency=charts.latency_charts(report),
         drift=charts.drift_chart(report),
-        changed=[(short_names(report)[one.trial.label], one) for one in latest_results(report) if one.changed_answers],
+        changed=[
+            (short_names(report)[one.trial.label], one)
+            for one in latest_results(report)
+            if one.changed_answers
+        ],
         memory=charts.memory_parts(report),
     )
     write_text(page, html)

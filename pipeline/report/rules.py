@@ -1,8 +1,8 @@
 """Every rule that a run can report, and their reference page."""
 
 from pipeline import checks, explain, quantize, search
-from pipeline.evaluate import drift_results as results
 from pipeline.evaluate import accuracy_rules
+from pipeline.evaluate import drift_results as results
 from pipeline.findings import Rule
 from pipeline.merge import rules as merge_rules
 from pipeline.plan import audit

@@ -94,7 +94,9 @@ def with_quality(
         return result.model_copy(update={"length_ratio": ratio})
 
     folder = context.candidates[trial.candidate].folder
-    chat = evaluated(context, trial, ChatCheckEvaluator(task.rows if task else [], folder), endpoint)
+    chat = evaluated(
+        context, trial, ChatCheckEvaluator(task.rows if task else [], folder), endpoint
+    )
     assert chat
     against = [f"{one.name} failed: {one.detail}" for one in chat.checks if one.outcome == "failed"]
     result = result.model_copy(update={"chat_checks": chat.checks, "objections": against})

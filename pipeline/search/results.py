@@ -11,8 +11,8 @@ from pipeline.checkpoint.layout import UNQUANTIZED
 from pipeline.engines.launch import Flag
 from pipeline.engines.protocol import Startup
 from pipeline.evaluate.accuracy_results import Accuracy, ChatCheck
-from pipeline.evaluate.task import ChangedAnswer
 from pipeline.evaluate.served_drift import ServedDrift
+from pipeline.evaluate.task import ChangedAnswer
 from pipeline.findings import Finding
 from pipeline.record import Record
 

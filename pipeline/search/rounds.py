@@ -12,7 +12,6 @@ from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import Turns, take_turns
 from pipeline.engines.server import Server, start_servers
 from pipeline.errors import EnvironmentFailure
-from pipeline.evaluate.served_drift import DriftEvaluator, objections
 from pipeline.runtime import host, progress
 from pipeline.runtime.hardware import GIB, free_bytes
 from pipeline.search.context import SearchContext

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.bench.measure import Measurement
 from pipeline.evaluate.comparison import describe
-from pipeline.search.ranking import LEAST_GAIN
 from pipeline.search.confirmation import Standings
 from pipeline.search.context import SearchContext
+from pipeline.search.ranking import LEAST_GAIN
 from pipeline.search.results import Trial, TrialResult
 from pipeline.search.rules import is_host_bound
 
@@ -76,7 +76,9 @@ def why_it_won(standings: Standings, winner: Trial) -> str:
     measured = _measured(standings, winner)
     sentences = [f"{winner.label} ran at {measured} over {_count(len(measured.starts))}."]
     sentences += list(_comparisons(standings, winner)) or ["No other finalist passed every gate."]
-    sentences += [text for one in standings.finalists if one.trial == winner for text in _quality(one)]
+    sentences += [
+        text for one in standings.finalists if one.trial == winner for text in _quality(one)
+    ]
     sentences += _length_notes(standings.finalists)
     sentences += [
         f"{one.trial.label} dropped out in confirmation: {one.problem}."

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pipeline.evaluate.drift_results import Verdict
 from pipeline.bench.requests import request_kind
 from pipeline.manifest import Lineage, Manifest, Profile, Release, Weights, write_release
 from pipeline.manifest.schema import AdapterLineage, QualityLimits

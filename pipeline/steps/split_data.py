@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from pipeline.data.corpus import BENCH_PROMPTS, Corpus
-from pipeline.evaluate.task import default_samples
 from pipeline.evaluate.drift_results import NO_USER_DATA
 from pipeline.evaluate.general_text import GeneralText, build_corpus
+from pipeline.evaluate.task import default_samples
 from pipeline.runtime.files import digest_of
 from pipeline.steps.check import CheckedModel
 from pipeline.steps.read_inputs import Inputs
