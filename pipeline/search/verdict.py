@@ -67,7 +67,7 @@ def _length_notes(finalists: Sequence[TrialResult]) -> Iterator[str]:
         if one.measured and one.merit < one.measured.merit / LEAST_GAIN:
             yield (
                 f"The answers of {one.trial.label} differ in length from those of "
-                f"{one.compared_with} by {one.length_ratio - 1:+.0%}, which counts against its speed."
+                f"{one.compared_with} by {one.length_ratio - 1:+.0%}, which counts against it."
             )
 
 
@@ -75,7 +75,7 @@ def why_it_won(standings: Standings, winner: Trial) -> str:
     """From the confirmed figures alone."""
     measured = _measured(standings, winner)
     sentences = [f"{winner.label} ran at {measured} over {_count(len(measured.starts))}."]
-    sentences += list(_comparisons(standings, winner)) or ["No other finalist passed every gate."]
+    sentences += _comparisons(standings, winner)
     sentences += [
         text for one in standings.finalists if one.trial == winner for text in _quality(one)
     ]
