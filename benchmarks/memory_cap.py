@@ -15,6 +15,7 @@ from pipeline.checkpoint.compute import Compute
 from pipeline.data.reading import read_examples
 from pipeline.evaluate.drift import measure_drift
 from pipeline.evaluate.general_text import build_corpus, general_tokens_needed, sample_general_text
+from pipeline.evaluate.scored_rows import scored_rows
 from pipeline.evaluate.served_drift import record_reference
 from pipeline.merge import verify_merge
 from pipeline.merge.sources import fetch_inputs
@@ -35,7 +36,7 @@ def carry_out(given: argparse.Namespace, step: str) -> dict[str, float]:
     if step == "general text":
         sample_general_text(base, general_tokens_needed(Calibration(), quality, True), 0, compute)
     elif step == "verify the merge":
-        rows = corpus.drift_rows(quality.samples, quality.length)
+        rows = scored_rows(given.tuned, corpus.held_out[: quality.samples], quality.length)
         verify_merge(fetch_inputs(base, [adapter], False), given.tuned, rows, compute)
     elif step == "reference answers":
         record_reference(given.tuned, corpus, quality, compute)

@@ -95,9 +95,9 @@ def single_target(run: Run, fresh: bool) -> Release | None:
 
     # One after the other: both are short, and the quantizers need the memory.
     verifying = submit("verify the merge", verify_merged, run, inputs, merged, corpus)
-    answering = as_task("reference answers", partial(reference_answers, run, tuned, corpus)).submit(
-        return_state=False, wait_for=[verifying]
-    )
+    answering = as_task(
+        "reference answers", partial(reference_answers, run, tuned, corpus, tokens)
+    ).submit(return_state=False, wait_for=[verifying])
     if not run.resources.shares:  # steps go one at a time, so those that can end the run go first
         verifying.result(), answering.result()
     source = CandidateInputs(inputs, tuned, corpus, engine.release)

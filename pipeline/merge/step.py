@@ -12,6 +12,7 @@ from pipeline.checkpoint.folder import CONFIG, Checkpoint, copy_into, write_inde
 from pipeline.checkpoint.source import Origin
 from pipeline.checkpoint.tensors import Slot
 from pipeline.errors import BadInput
+from pipeline.evaluate.scored_rows import ScoredRow
 from pipeline.findings import Finding
 from pipeline.merge import rules
 from pipeline.merge.side_files import training_context, write_side_files
@@ -119,7 +120,7 @@ def merge(
 
 
 def verify_merge(
-    inputs: MergeInputs, merged: Path, rows: list[list[int]], compute: Compute
+    inputs: MergeInputs, merged: Path, rows: Sequence[ScoredRow | list[int]], compute: Compute
 ) -> Verification:
     """Hold the merged logits against those of the base with its adapters attached by peft."""
     import torch

@@ -189,7 +189,7 @@ class Quality(Section):
     samples: PositiveInt = 64
     """The number of held-out rows on which drift is measured."""
     length: Annotated[int, Field(ge=16)] = 1024
-    """The number of tokens that are measured in each row, from its start."""
+    """The most tokens that are scored in each row: the answer, and then the prompt's end."""
     generations: PositiveInt = 16
     """The number of held-out prompts that each server answers. Its answers must stop about as often
     as the merged model's, and repeat themselves no more."""

@@ -1,20 +1,22 @@
 """Every rule that a run can report, and their reference page."""
 
 from pipeline import checks, explain, quantize, search
-from pipeline.evaluate import accuracy_rules
+from pipeline.bench import remote
+from pipeline.evaluate import accuracy_rules, task
 from pipeline.evaluate import drift_results as results
 from pipeline.findings import Rule
 from pipeline.merge import rules as merge_rules
 from pipeline.plan import audit
+from pipeline.search import single_server
 
 GROUPS = {
     "Model files": checks.RULES,
     "Merging": merge_rules.RULES,
     "Quantizing": quantize.RULES,
     "Drift": results.RULES,
-    "Accuracy": accuracy_rules.RULES,
+    "Accuracy": [*accuracy_rules.RULES, *task.RULES],
     "The plan against the server": audit.RULES,
-    "Measuring": search.RULES,
+    "Measuring": [*search.RULES, *remote.RULES, *single_server.RULES],
     "Launch commands": explain.RULES,
 }
 ALL_RULES = [rule for rules in GROUPS.values() for rule in rules]

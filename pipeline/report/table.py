@@ -24,7 +24,7 @@ COLUMNS = (
     "starts",
     "outcome",
 )
-ACCURACY_LEGEND = "The change in accuracy is in points, row by row, with its 95% interval."
+ACCURACY_LEGEND = "The change in accuracy is in points, row by row, with its 90% interval."
 LEGEND = (
     "A finalist's speed is the mean of its confirmation starts; any other is from the search. "
     "TTFT and TPOT are p50 / p95. KL is against the merged model, on held-out rows."

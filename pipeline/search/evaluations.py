@@ -55,7 +55,11 @@ def _judge_answers(
     context: SearchContext, task: Task, trial: Trial, answers: Answers
 ) -> dict[str, Any]:
     accuracy = task.score(answers)
-    facts: dict[str, Any] = {"accuracy": accuracy, "scoring_seconds": answers.seconds}
+    facts: dict[str, Any] = {
+        "accuracy": accuracy,
+        "scoring_seconds": answers.seconds,
+        "findings": task.findings(answers, trial.label),
+    }
     reference, their_answers = _reference(context, task) or (trial, answers)
     if reference == trial:
         return facts
@@ -80,7 +84,8 @@ def with_quality(
     Unless `in_full`, only drift is checked. That is for flags that may never reach the final.
     """
     trial, task = result.trial, context.task
-    served = evaluated(context, trial, DriftEvaluator(context.reference), endpoint)
+    drift = DriftEvaluator(context.reference, result.startup.context if result.startup else None)
+    served = evaluated(context, trial, drift, endpoint)
     assert served
     against = objections(served, context.recipe.quality)
     result = result.model_copy(update={"served": served, "objections": against})

@@ -104,6 +104,8 @@ def _next_round(context: SearchContext, rounds: Sequence[SearchRound]) -> RoundP
     has_time = sum(one.seconds for one in rounds) <= context.recipe.tuning.budget_s
     searching = all(one.phase == "search" for one in rounds)
     if searching and (trials := next_trials(context, rounds)):
+        if not rounds and len(trials) == 1 and not context.recipe.tuning.flags:
+            return _plan("confirmation", trials, rounds)  # there is nothing to search for
         if has_time:
             return _plan("search", trials, rounds)
         progress.log.info("The time budget is spent, so %d trials are left out.", len(trials) - 1)
@@ -130,6 +132,7 @@ def _findings(standings: Standings, winner: TrialResult | None) -> Iterator[Find
         if one.measured and (one == winner or one.measured.figures.client_bound):
             yield from bottleneck_findings(one.trial.label, one.measured)
     if winner and winner.accuracy:
+        yield from winner.findings
         if (comparison := winner.accuracy.comparison) and comparison.outcome == "undecided":
             yield UNDECIDED.found(f"{winner.trial.label}: {describe(comparison)}.")
         if (reference := winner.compared_with or winner.trial.label) != BASELINE.label:

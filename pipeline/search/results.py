@@ -70,6 +70,7 @@ class TrialResult(Record):
     length_ratio: float = 1.0  # of the answers, as far as a difference is shown
     changed_answers: list[ChangedAnswer] = []  # these quote the user's text
     scoring_seconds: float | None = None
+    findings: list[Finding] = []
     objections: list[str] = []  # from the quality gates inside the engine
     measured: Measurement | None = None
     failure: str | None = None  # the server didn't start, or stopped answering

@@ -28,7 +28,7 @@ def measure_candidate(run: Run, source: CandidateInputs, built: BuiltCandidate) 
             run.compute,
         )
 
-    rows = [source.corpus.drift_rows(quality.samples, quality.length), source.corpus.general]
+    rows = [source.corpus.held_out[: quality.samples], quality.length, source.corpus.general]
     stored = run.step(
         name,
         [source.tuned.digest, model.digest, rows],

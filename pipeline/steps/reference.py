@@ -1,5 +1,6 @@
 """Recording the tuned model's answers, with which each server's are compared."""
 
+from functools import partial
 from pathlib import Path
 
 from pipeline.data.corpus import Corpus
@@ -8,17 +9,24 @@ from pipeline.steps.check import CheckedModel, memory_for
 from pipeline.steps.run import Run
 
 
-def reference_answers(run: Run, model: CheckedModel, corpus: Corpus) -> Reference:
+def reference_answers(run: Run, model: CheckedModel, corpus: Corpus, context: int) -> Reference:
+    """`context` is the length of the servers' context."""
     quality = run.recipe.quality
 
     def make(_: Path) -> Reference:
         return run.run_in_subprocess(
-            "reference", record_reference, model.folder, corpus, quality, run.compute
+            "reference",
+            partial(record_reference, context=context),
+            model.folder,
+            corpus,
+            quality,
+            run.compute,
         )
 
     key = [
         model.digest,
         corpus.held_out[: quality.generations],
+        context,
         quality.length,
         quality.generation_tokens,
     ]

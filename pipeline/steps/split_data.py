@@ -17,7 +17,8 @@ def split_data(
 ) -> Corpus:
     recipe, quality = run.recipe, run.recipe.quality
     general = sampled.examples if sampled else inputs.general
-    held_out = max(BENCH_PROMPTS, default_samples(recipe.evaluation, run.target.device.is_cpu))
+    # As many on any device, so that another target changes no calibration and no artifact.
+    held_out = max(BENCH_PROMPTS, default_samples(recipe.evaluation, cpu=False))
     if not inputs.examples and not inputs.evaluation_rows:
         run.note([NO_USER_DATA.found("The recipe names no data.")])
 

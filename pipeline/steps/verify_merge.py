@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.data.corpus import Corpus
+from pipeline.evaluate.scored_rows import scored_rows
 from pipeline.merge import Verification, verify_merge
 from pipeline.merge.step import Merged
 from pipeline.runtime.store import MODEL_FOLDER, Stored
@@ -18,7 +19,8 @@ def verify_merged(
     if not inputs.adapters:
         return None
     folder = merge.folder / MODEL_FOLDER
-    rows = corpus.drift_rows(run.recipe.quality.samples, run.recipe.quality.length)
+    quality = run.recipe.quality
+    rows = scored_rows(folder, corpus.held_out[: quality.samples], quality.length)
 
     def make(_: Path) -> Verification:
         return run.run_in_subprocess(

@@ -21,6 +21,7 @@ RECIPE = {
     "format": "native",
     "calibration": {"samples": 4, "length": 64},
     "quality": {"samples": 8, "length": 64, "generations": 4, "generation_tokens": 32},
+    "evaluation": {"samples": 16},
     "workload": {"objective": "throughput", "output_tokens": 8},
     "target": {"gpu": "cpu"},
     "tuning": {"flags": False, "probe_s": 0.3, "rounds": 2, "starts": 1},

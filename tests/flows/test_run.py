@@ -42,6 +42,9 @@ def test_the_winner_is_published_with_its_evidence(shipped, project):
     (profile,) = manifest.profiles
     assert profile.engine == "vllm" and profile.engine_tested and profile.host_cpu
     assert profile.quality.max_kl == 0.1 and manifest.created_at == profile.measured_at
+    assert profile.accuracy.samples == 16 and profile.accuracy.score > 0.8
+    assert profile.accuracy.comparison.outcome == "undecided"  # too few rows to tell
+    assert {"accuracy-undecided", "maybe-trained-on"} <= {f["rule"] for f in shipped["findings"]}
     assert str(project.parent) not in path.read_text() and "Name the" not in path.read_text()
     page = Path(shipped["report"]).read_text()
     assert f"{shipped['winner']} won" in page and "<svg" in page and "<script" not in page
