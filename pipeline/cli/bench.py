@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from pipeline.cli.frame import Engine, Profile, Reply, Trust, given, words
+from pipeline.errors import BadInput
 
 if TYPE_CHECKING:
     from pipeline.search.single_server import Benchmark
@@ -63,6 +64,19 @@ def _show_benchmark(result: "Benchmark") -> None:
     tables.findings(result.findings)
 
 
+def _sampling(settings: list[str]) -> dict[str, float]:
+    parsed = {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        try:
+            parsed[name.strip()] = float(value)
+        except ValueError:
+            raise BadInput(
+                f"--sampling takes a name and a number, such as top_p=0.9, and not {setting!r}."
+            ) from None
+    return parsed
+
+
 def bench(
     target: Annotated[str, Argument(help="A model, a manifest, a reference, or a server's URL.")],
     preset: Annotated[str | None, Option(help="chat, long-documents or batch.")] = None,
@@ -114,8 +128,7 @@ def bench(
         prefix_tokens=prefix_tokens,
         slo=given(ttft_ms=ttft_ms, tpot_ms=tpot_ms) or None,
     )
-    sampled = dict(one.partition("=")[::2] for one in sampling or ())
-    options = settings | {"sampling": sampled | given(temperature=temperature)}
+    options = settings | {"sampling": _sampling(sampling or []) | given(temperature=temperature)}
     workload = validated(Workload, options, "The options")
     tuning = Tuning(rounds=rounds, probe_s=probe_s)
     if target.startswith(("http://", "https://")):

@@ -17,7 +17,10 @@ from pipeline.engines.client import Endpoint
 from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput
 from pipeline.recipe import Slo, Tuning, Workload
+from pipeline.runtime.hardware import this_machine
 from pipeline.runtime.supervised_process import free_port
+from pipeline.search.single_server import bench_release
+from tests.releases import release_in
 from tests.servers import until
 from tests.stand_in_engine import stand_in
 
@@ -114,3 +117,13 @@ def test_more_streams_than_the_soft_limit_on_open_files(serving):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert [one.error for one in probe.samples] == [None] * 200
+
+
+@pytest.mark.parametrize("kind", ["chat", "lengths"])
+def test_a_release_without_its_data_says_if_it_is_not_like_for_like(kind, tmp_path):
+    facts = {"workload": Workload(), "lengths": lengths_of(REQUESTS), "machine": this_machine()}
+    release = release_in(tmp_path / "release", request_kind=kind, **facts)
+    engine = [stand_in(tmp_path).command]
+    result = bench_release(release, None, Tuning(rounds=2, probe_s=0.01), engine=engine)
+    assert result.measured.figures.output_tokens == 20
+    assert ("not-like-for-like" in [one.rule for one in result.findings]) == (kind == "chat")
