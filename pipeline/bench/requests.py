@@ -130,7 +130,7 @@ def _chat_requests(rows: Sequence[Row], context: int, max_tokens: int) -> list[R
     requests = []
     for row in rows:
         own, room = _answer_tokens(row), context - row.prompt_length
-        if not row.request or row.clipped or room < (own or UNANSWERED_ROOM):
+        if not row.request or room < (own or UNANSWERED_ROOM):
             continue
         asked = next(filter(None, map(row.request.get, LIMIT_FIELDS)), None)
         limit = min(room, max_tokens or max(generous, 3 * own))

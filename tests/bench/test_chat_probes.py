@@ -12,7 +12,7 @@ from pipeline.bench.measure import Benchmarker
 from pipeline.bench.requests import Request, build_requests, lengths_of, request_kind
 from pipeline.bench.stats import request_ms, summarize, tokens_per_s
 from pipeline.bench.turns import finish
-from pipeline.data.corpus import Row, clip
+from pipeline.data.corpus import Row
 from pipeline.engines.client import Endpoint
 from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput
@@ -50,7 +50,6 @@ def serving(tmp_path):
 
 def test_a_limit_is_generous_and_fits_the_context():
     rows = [row(), row(prompt=470), row(prompt=490), row(max_tokens=5, n=3, tools=[{}])]
-    rows.append(clip(row(prompt=600), 100))
     usual, tight, logged = requests = build_requests(Workload(), rows, 500)
     assert request_kind(requests) == "chat" and lengths_of(requests).longest == 500
     assert (usual.output_tokens, usual.max_tokens, tight.max_tokens) == (20, 64, 30)
