@@ -1,5 +1,6 @@
 """What a server offers beyond OpenAI's protocol: extra request fields, and metrics."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -40,7 +41,14 @@ class Dialect:
         return None
 
     def generate_tokens(
-        self, endpoint: "Endpoint", prompt: list[int], limit: int
+        self,
+        endpoint: "Endpoint",
+        prompt: list[int],
+        limit: int,
+        sampling: Mapping[str, Any] | None = None,
     ) -> tuple[list[int], bool] | None:
-        """A greedy answer's tokens, and whether it stopped by itself. None if it gives no ids."""
+        """An answer's tokens, and whether it stopped by itself. None if it gives no ids.
+
+        It is greedy unless `sampling` is given.
+        """
         return None

@@ -178,6 +178,11 @@ class Engine(Record):
         return []
 
     @classmethod
+    def batch_job_flags(cls, trust_remote_code: bool) -> dict[str, Any]:
+        """For a server that answers one large batch and is stopped, so its start must be quick."""
+        return {}
+
+    @classmethod
     def chat_flags(cls, folder: Path, pinned: Mapping[str, Any] | None = None) -> list[Flag]:
         """What it needs to return this model's tool calls and reasoning, beside `pinned` flags."""
         return []

@@ -143,6 +143,7 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
             ),
             "calibration": moved(recipe.calibration, "general_data"),
             "evaluation": moved(recipe.evaluation, "data").model_copy(update={"scorer": scorer}),
+            "speculation": moved(moved(recipe.speculation, "draft"), "start_from"),
             "workload": moved(recipe.workload, "trace"),
             "targets": tuple(
                 one.model_copy(update={"workload": one.workload and moved(one.workload, "trace")})

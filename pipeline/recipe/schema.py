@@ -26,6 +26,11 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _switch(value: Any) -> Any:
+    """YAML reads on and off as booleans."""
+    return ("on" if value else "off") if isinstance(value, bool) else _lower(value)
+
+
 def _key(spelled: Any) -> str:
     return str(spelled).strip().lower().replace("-", "_")
 
@@ -363,6 +368,30 @@ class EngineSettings(Section):
     """How many seconds a server may take to start."""
 
 
+class Speculation(Section):
+    """Speculative decoding with a draft model. `auto`, `on` or `off` alone sets `mode`."""
+
+    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    """`auto` trains a draft on a GPU where the plan predicts a gain for the workload. `on` trains
+    one wherever the engine can use it. Either way, it ships only if it wins the race."""
+    budget_s: Annotated[float, Field(ge=1, le=86400)] = 300
+    """Seconds for making the draft: the model's answers, and then training on them."""
+    draft: str | None = None
+    """An existing draft to race, as a folder or a hub id. None is trained then."""
+    start_from: str | None = None
+    """A draft to go on training, or `scratch`. Default: that of the last release, if it has one."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.draft and self.start_from:
+            raise ValueError("draft is raced as it is, and start_from is trained further; give one")
+        return self
+
+
+def _speculation(value: Any) -> Any:
+    return {"mode": value} if isinstance(value, str | bool) else value
+
+
 class Tuning(Section):
     """How much time the race spends on measuring and on trying flags."""
 
@@ -436,6 +465,8 @@ class Recipe(Section):
     manifest holds all the winners."""
     engine: EngineSettings = EngineSettings()
     """The engine's command, flags and environment."""
+    speculation: Annotated[Speculation, BeforeValidator(_speculation)] = Speculation()
+    """Whether a draft model is trained and raced, and for how long."""
     tuning: Tuning = Tuning()
     """How much time the race spends."""
     publish: Annotated[tuple[str, ...], BeforeValidator(_listed)] | None = None

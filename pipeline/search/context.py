@@ -11,8 +11,10 @@ from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.protocol import Engine
 from pipeline.evaluate.served_drift import Reference
 from pipeline.evaluate.task import Task
+from pipeline.manifest.schema import DraftSummary
 from pipeline.plan import SchemePlan
 from pipeline.recipe import Recipe
+from pipeline.runtime.files import FileDigest, folder_digest
 from pipeline.runtime.hardware import GIB, Machine
 from pipeline.runtime.store import Store
 
@@ -34,6 +36,19 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """A draft model for speculative decoding, which any candidate may be raced with."""
+
+    folder: Path
+    files: dict[str, FileDigest]
+    summary: DraftSummary
+
+    @property
+    def digest(self) -> str:
+        return folder_digest(self.files)
+
+
+@dataclass(frozen=True)
 class SearchContext:
     recipe: Recipe
     engine: Engine
@@ -44,6 +59,7 @@ class SearchContext:
     store: Store
     logs: Path
     task: Task | None = None  # None: there are no requests to answer
+    draft: Draft | None = None
     fresh: bool = False  # measure again, and replace what the store holds
     refreshed: set[str] = field(default_factory=set)  # the evaluations that were replaced so far
 

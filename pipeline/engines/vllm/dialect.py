@@ -1,6 +1,7 @@
 """vLLM's extra request fields and its metrics."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from pipeline.engines.client import Endpoint
@@ -55,8 +56,13 @@ class VllmDialect(Dialect):
         return [{int(token): one["logprob"] for token, one in seen.items()} for seen in positions]
 
     def generate_tokens(
-        self, endpoint: Endpoint, prompt: list[int], limit: int
+        self,
+        endpoint: Endpoint,
+        prompt: list[int],
+        limit: int,
+        sampling: Mapping[str, Any] | None = None,
     ) -> tuple[list[int], bool]:
-        fields = {"max_tokens": limit, "return_token_ids": True, **self.greedy_fields()}
+        sampling = self.greedy_fields() if sampling is None else sampling
+        fields = {"max_tokens": limit, "return_token_ids": True, **sampling}
         choice = endpoint.complete(prompt=prompt, **fields)
         return choice["token_ids"], choice["finish_reason"] == "stop"

@@ -163,6 +163,11 @@ class Vllm(Engine):
         return [Flag(name="enforce-eager", value=True, reason=why)] if device.is_cpu else []
 
     @classmethod
+    def batch_job_flags(cls, trust_remote_code: bool) -> dict[str, Any]:
+        """Compiling takes longer than it saves, since a large batch hides the host's work."""
+        return {"enforce-eager": True, "trust-remote-code": trust_remote_code or None}
+
+    @classmethod
     def chat_flags(cls, folder: Path, pinned: Mapping[str, Any] | None = None) -> list[Flag]:
         return parsers.chat_flags(folder, pinned or {})
 
