@@ -28,6 +28,7 @@ class Row(Record):
     request: dict[str, Any] | None = None
     answer: Reply | None = None  # None: the row is only a prompt
     text_id: str = ""  # the id of a row that has no request
+    clipped: bool = False  # a document that was cut to the model's context; a chat never is
 
     @property
     def id(self) -> str:
@@ -133,7 +134,7 @@ def clip(row: Row, context: int) -> Row:
     if row.is_chat or len(row.tokens) <= context:
         return row
     kept = {"tokens": row.tokens[:context], "prompt_length": min(row.prompt_length, context // 2)}
-    return row.model_copy(update=kept)
+    return row.model_copy(update=kept | {"clipped": True})
 
 
 def rendered(examples: Iterable[Example], tokenizer: Any) -> Iterator[Row]:
