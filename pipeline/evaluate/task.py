@@ -206,7 +206,7 @@ def _refuse_unsuited(scorer: str, expected: Sequence[Reply]) -> None:
 
 
 def _fits(row: Row, context: int) -> bool:
-    return not row.clipped and row.prompt_length < context and len(row.tokens) <= context
+    return row.prompt_length < context and len(row.tokens) <= context
 
 
 def _answer_tokens(row: Row) -> int:
