@@ -11,7 +11,7 @@ from pipeline.errors import BadInput
 from pipeline.manifest import load_manifest
 from pipeline.merge import merge
 from pipeline.recipe import Quality, Workload, load_recipe
-from pipeline.registry.card import model_card
+from pipeline.registry.card import updated_card
 from pipeline.report import CandidateReport, RunReport
 from pipeline.report.page import write_report
 from tests import tiny
@@ -74,6 +74,6 @@ def test_markup_stays_text_in_the_report(tmp_path):
 
 def test_markup_stays_text_in_the_model_card():
     manifest = load_manifest(FORMAT_1)
-    profiles = [manifest.profiles[0].model_copy(update={"why": MARKUP, "vllm": MARKUP})]
-    card = model_card(manifest.model_copy(update={"profiles": profiles}), "hf://acme/bot")
+    profiles = [manifest.profiles[0].model_copy(update={"why": MARKUP, "engine_version": MARKUP})]
+    card = updated_card("", manifest.model_copy(update={"profiles": profiles}), "hf://acme/bot")
     assert card.count("alert(1)") == 2 and "<script>" not in card and "![x]" not in card

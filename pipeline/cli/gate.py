@@ -24,23 +24,48 @@ def _limits(settings: list[str]) -> dict[str, float]:
     return limits
 
 
+def _columns(settings: list[str]) -> dict[str, str | list[str]]:
+    named: dict[str, list[str]] = {}
+    for setting in settings:
+        role, _, column = setting.partition("=")
+        if not column:
+            raise BadInput(f"--column {setting}: expected ROLE=COLUMN, as in prompt=question.")
+        named.setdefault(role.strip(), []).append(column)
+    return {role: names if len(names) > 1 else names[0] for role, names in named.items()}
+
+
 def gate(
     manifest: Release,
     baseline: Annotated[
         str | None, Option(help="A manifest, or a reference such as support-bot@production.")
     ] = None,
     limit: Annotated[
-        list[str] | None, Option(help="METRIC=NUMBER, as in ttft.p95=500, goodput=20 or kl=0.05.")
+        list[str] | None, Option(help="METRIC=NUMBER, as in accuracy=0.9, ttft.p95=500 or kl=0.05.")
     ] = None,
     compare: Annotated[
         list[str] | None, Option(help="A metric to compare, beside the objective's.")
     ] = None,
     tolerance: Annotated[
-        float, Option(help="How much worse than the baseline still passes.")
+        float, Option(help="How much slower than the baseline still passes.")
     ] = 0.05,
+    max_drop: Annotated[
+        float | None,
+        Option(help="How much less accurate still passes. Default: the recipe's, or else 0.03."),
+    ] = None,
+    accuracy: Annotated[bool, Option(help="Compare accuracy with the baseline's.")] = True,
     measure: Annotated[
         bool, Option("--measure", help="Measure both again here, in turns.")
     ] = False,
+    data: Annotated[
+        str | None, Option(help="With --measure: time and score both on this file's rows.")
+    ] = None,
+    scorer: Annotated[
+        str | None, Option(help="With --data: a scorer's name, or file.py:function.")
+    ] = None,
+    samples: Annotated[int | None, Option(min=1, help="With --data: the most rows to score.")] = None,
+    column: Annotated[
+        list[str] | None, Option(help="With --data: ROLE=COLUMN, as in prompt=question.")
+    ] = None,
     rounds: Annotated[
         int,
         Option(
@@ -64,7 +89,7 @@ def gate(
     trust: Trust = False,
     verify: Verify = None,
 ) -> Reply:
-    """Pass or fail a build on latency and quality."""
+    """Pass or fail a build on accuracy, latency and drift."""
     from pipeline.cli import tables
     from pipeline.gate import gate, outputs
 
@@ -83,6 +108,12 @@ def gate(
         baseline_engine=None if baseline_engine is None else words(baseline_engine) or [],
         trust=trust,
         verify=verify,
+        accuracy=accuracy,
+        max_drop=max_drop,
+        data=data,
+        scorer=scorer,
+        samples=samples,
+        columns=_columns(column or []),
     )
     for path, mode, text in ((junit, "w", outputs.junit), (summary, "a", outputs.summary)):
         if path:

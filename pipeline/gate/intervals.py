@@ -5,17 +5,22 @@ import statistics
 from collections.abc import Sequence
 
 from pipeline.bench.starts import error_between_starts
-from pipeline.bench.stats import Estimate, over_rounds, t_interval
+from pipeline.bench.stats import Estimate, over_rounds
 
 CONFIDENCE = 0.9  # each side of the interval is a one-sided 95% bound
 LOOK_CONFIDENCE = 0.96  # stricter, for evidence that is judged again as it grows
-# Fresh starts are added until a true value this far from the limit has these odds of being on
-# the side that it seems to be.
+# A verdict over starts needs these odds that a true value this far from the limit is on the side
+# that it seems to be. One that is closer may get either verdict.
 RESOLUTION, FINEST_RESOLUTION, ODDS = 0.05, 0.01, 19
 
 
 def _around(value: float, reach: float) -> Estimate:
     return Estimate(value=value, low=value - reach, high=value + reach)
+
+
+def _wald_margin(error: float, resolution: float) -> float:
+    """How far a mean with this standard error must clear a limit to reach the odds."""
+    return error**2 * math.log(ODDS) / (2 * min(max(resolution, FINEST_RESOLUTION), RESOLUTION))
 
 
 def sequential(
@@ -30,20 +35,30 @@ def sequential(
     size = len(logs) // starts
     means = [statistics.fmean(logs[at : at + size]) for at in range(0, len(logs), size)]
     error, _ = error_between_starts(means, servers)
-    resolution = min(max(resolution, FINEST_RESOLUTION), RESOLUTION)
     rounds = over_rounds(logs, LOOK_CONFIDENCE)
     assert rounds.high is not None
-    margin = error**2 * math.log(ODDS) / (2 * resolution)
-    return _around(rounds.value, max(margin, rounds.high - rounds.value))
+    return _around(rounds.value, max(_wald_margin(error, resolution), rounds.high - rounds.value))
 
 
-def difference_over_starts(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
-    """The difference of two runs' mean logs, from one log for each start."""
-    if ours == theirs:  # one measurement, which the second run took from its cache
-        return _around(0, 0)
-    errors, freedoms = zip(*map(error_between_starts, (ours, theirs)), strict=True)
-    gap = statistics.fmean(ours) - statistics.fmean(theirs)
-    return t_interval(gap, math.hypot(*errors), sum(freedoms), CONFIDENCE)
+def over_recorded_starts(
+    starts: Sequence[float], rounds: Sequence[float], resolution: float = RESOLUTION
+) -> Estimate:
+    """The mean log of a run's starts, with the margin by which it must clear a limit.
+
+    A single start says nothing of the noise between starts, and its margin would allow no pass. So
+    it counts as two starts that agree, unless its own rounds are noisier than that.
+    """
+    logs = [math.log(one) for one in starts]
+    error, _ = error_between_starts(logs if len(logs) > 1 else logs * 2)
+    if len(logs) == 1 and len(rounds) > 1:
+        error = max(error, statistics.stdev(rounds) / starts[0] / math.sqrt(len(rounds)))
+    return _around(statistics.fmean(logs), _wald_margin(error, resolution))
+
+
+def difference(ours: Estimate, theirs: Estimate) -> Estimate:
+    """Of two runs' `over_recorded_starts`. Their margins are variances to scale, so they add."""
+    assert ours.high is not None and theirs.high is not None
+    return _around(ours.value - theirs.value, ours.high - ours.value + theirs.high - theirs.value)
 
 
 def difference_over_rounds(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:

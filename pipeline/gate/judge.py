@@ -9,14 +9,15 @@ from typing import Literal
 from pydantic import Field
 
 from pipeline.bench.measure import Measurement
-from pipeline.bench.starts import over_starts
 from pipeline.bench.stats import Estimate, over_rounds
 from pipeline.errors import BadInput, Inconclusive, Rejected
+from pipeline.evaluate.accuracy_results import AccuracyComparison
 from pipeline.gate.intervals import (
     CONFIDENCE,
     LOOK_CONFIDENCE,
     difference_over_rounds,
-    difference_over_starts,
+    difference,
+    over_recorded_starts,
     sequential,
 )
 from pipeline.record import Record
@@ -25,6 +26,7 @@ Outcome = Literal["pass", "fail", "inconclusive"]
 
 SPEED = re.compile(r"(ttft|tpot|e2e)\.(mean|p50|p95|p99)|throughput|goodput")
 DRIFT = ("kl", "top1")
+ACCURACY = "accuracy"
 HIGHER_IS_BETTER = ("throughput", "goodput")
 OBJECTIVES = {"throughput": "throughput", "latency": "e2e.mean", "goodput": "goodput"}
 
@@ -47,8 +49,21 @@ class Regression(Record):
         return f"{self.profile}: {self.metric} got worse, and was not compared: {self.detail}"
 
 
+class GatedAccuracy(Record):
+    """A profile's score, and its comparison with the baseline's on the rows that both have."""
+
+    profile: str
+    scorer: str
+    score: float
+    interval: tuple[float, float]
+    samples: int
+    shared_rows: int = 0
+    comparison: AccuracyComparison | None = None
+
+
 class Gate(Record):
     outcome: Outcome
+    accuracy: list[GatedAccuracy] = []
     evidence: Literal["recorded", "measured"]
     checks: list[Check]
     notes: list[str] = []
@@ -70,6 +85,11 @@ class Gate(Record):
         ]
 
 
+def withdrawn(check: Check, why: str) -> Check:
+    """The check without its verdict, which something other than the release could explain."""
+    return Check(name=check.name, outcome="inconclusive", detail=f"{check.detail}. {why}")
+
+
 def overall(checks: Iterable[Check]) -> Outcome:
     outcomes = {check.outcome for check in checks}
     return "fail" if "fail" in outcomes else "pass" if outcomes == {"pass"} else "inconclusive"
@@ -77,10 +97,10 @@ def overall(checks: Iterable[Check]) -> Outcome:
 
 def refuse_unknown_metrics(names: Iterable[str], drift: bool) -> None:
     for name in names:
-        if not SPEED.fullmatch(name) and not (drift and name in DRIFT):
+        if not SPEED.fullmatch(name) and name != ACCURACY and not (drift and name in DRIFT):
             raise BadInput(
                 f"There is no metric {name!r} here. Use ttft, tpot or e2e with .mean, .p50, .p95 "
-                f"or .p99 (in ms), throughput or goodput{', kl or top1' if drift else ''}."
+                f"or .p99 (in ms), throughput, goodput or accuracy{', or kl or top1' if drift else ''}."
             )
 
 
@@ -138,16 +158,19 @@ def _logs(values: Sequence[float]) -> list[float]:
     return [math.log(value) for value in values]
 
 
+def _exp(logs: Estimate) -> Estimate:
+    return Estimate(**{key: math.exp(value) for key, value in logs})
+
+
 def within_limit(metric: str, limit: float, measured: Measurement, live: bool) -> Check:
     """A limit on speed. `live` evidence may be judged again after another start."""
     at_least = metric in HIGHER_IS_BETTER
     name = f"{metric} {'>=' if at_least else '<='} {limit:g}"
     rounds = _rounds(measured, metric, live)
     if live and rounds and min(rounds) > 0:
-        logs = sequential(_logs(rounds), len(measured.starts) or 1, servers=1)
-        estimate = Estimate(**{key: math.exp(value) for key, value in logs})
+        estimate = _exp(sequential(_logs(rounds), len(measured.starts) or 1, servers=1))
     elif starts := _starts(measured, metric):
-        estimate = over_starts(starts, CONFIDENCE)
+        estimate = _exp(over_recorded_starts(starts, measured.rounds))
     elif rounds:
         estimate = over_rounds(rounds, LOOK_CONFIDENCE if live else CONFIDENCE)
     elif metric == "goodput":
@@ -164,12 +187,19 @@ def against_baseline(
     name, at_least = f"{metric} within {tolerance:.0%} of the baseline", metric in HIGHER_IS_BETTER
     a, b = _starts(ours, metric), _starts(theirs, metric)
     if not paired and a and b:
-        ratio = difference_over_starts(_logs(a), _logs(b))
+        ratio = difference(
+            over_recorded_starts(a, ours.rounds, tolerance),
+            over_recorded_starts(b, theirs.rounds, tolerance),
+        )
+        if a == b:  # one measurement, which the second run took from its cache
+            ratio = Estimate(value=0, low=0, high=0)
     elif metric == "goodput" and not (
         paired and _goodput(ours).value and ours.meets_slo and theirs.meets_slo
     ):
         # Format 1 has a bracket, whose value is the rate that the baseline is known to sustain.
         found, known = _goodput(ours), _goodput(theirs).value
+        if a and not paired:
+            found = _exp(over_recorded_starts(a, ours.rounds, tolerance))
         detail = f"{shown(found, '.4g')} against {known:.4g} requests/s"
         return check_interval(name, found, (1 - tolerance) * known, True, detail)
     elif ours.figures.rate != theirs.figures.rate:

@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 from pipeline import markdown
+from pipeline.gate.accuracy import described
 from pipeline.gate.judge import Gate
 
 ELEMENTS = {"fail": "failure", "inconclusive": "error"}
@@ -38,6 +39,9 @@ def summary(result: Gate) -> str:
         notes.append(f"Promoted {result.promoted}.")
     parts = [
         f"## tuneship gate: {result.outcome}",
+        *(
+            markdown.plain(f"{one.profile}: accuracy is {described(one)}.") for one in result.accuracy
+        ),
         f"On {result.evidence} evidence.",
         markdown.table(rows).rstrip(),
         *map(markdown.plain, notes),

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 
 from pipeline.bench.load import Probe
 from pipeline.bench.measure import Benchmarker, Measurement, streams_for
-from pipeline.bench.requests import Request, synthetic_requests
+from pipeline.bench.requests import Request
 from pipeline.bench.stats import over_rounds
 from pipeline.bench.throttle import Throttle
 from pipeline.bench.turns import Turns, take_turns
@@ -16,9 +17,11 @@ from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.lookup import engine_named
 from pipeline.engines.server import Server, server_log, start_servers
 from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.evaluate.accuracy_results import Accuracy
 from pipeline.gate.baseline import reading_baseline
 from pipeline.gate.judge import Check, overall
 from pipeline.gate.profile import ProfileGate
+from pipeline.gate.requests import UserData, shared_requests
 from pipeline.manifest import Profile, Release
 from pipeline.manifest.serve import differences, launch_of
 from pipeline.recipe import Tuning, Workload
@@ -39,10 +42,20 @@ class Contender:
     command: Sequence[str] | None
 
 
+@dataclass(frozen=True)
+class Judged:
+    """A profile's checks, and what they rest on. Each list has the release's entry first."""
+
+    checks: list[Check]
+    results: list[Measurement]
+    scores: list[Accuracy] = field(default_factory=list)  # fresh ones, from the user's data
+    notes: list[str] = field(default_factory=list)
+
+
 def _side_by_side(
-    launches: list[LaunchSpec], profiles: list[Profile], device: Device
+    launches: list[LaunchSpec], profiles: list[Profile], device: Device, longest: int
 ) -> list[LaunchSpec]:
-    shared, needed = [], 0
+    shared, needed, workload = [], 0, profiles[0].workload
     for launch, profile in zip(launches, profiles, strict=True):
         seen, shape = (
             profile.startup,
@@ -53,13 +66,7 @@ def _side_by_side(
                 "tuneship can't size this architecture, so it can't run two at once. Gate on "
                 "recorded evidence."
             )
-        pool = ample_pool(
-            shape,
-            profile.workload,
-            streams_for(profile.workload, False),
-            profile.lengths.longest,
-            seen.context,
-        )
+        pool = ample_pool(shape, workload, streams_for(workload, False), longest, seen.context)
         pool, engine = min(pool, seen.kv_bytes or pool), engine_named(launch.engine)
         needed += (
             seen.weights_bytes + pool + (engine.overhead_bytes(shape, device, launch.flags) or 0)
@@ -114,15 +121,16 @@ def _pooled(starts: Sequence[Measurement]) -> Measurement:
     rounds = [score for one in starts for score in one.rounds]
     by_metric = [figures for one in starts for figures in one.figures.rounds]
     requests = sum(one.figures.requests for one in starts)
+    figures: dict[str, object] = {"rounds": by_metric, "requests": requests}
+    if lengths := [one.figures.output_tokens for one in starts if one.figures.output_tokens]:
+        figures["output_tokens"] = fmean(lengths)
     return starts[0].model_copy(
         update={
             "score": over_rounds(rounds),
             "meets_slo": all(one.meets_slo for one in starts),
             "starts": [one.score.value for one in starts],
             "rounds": rounds,
-            "figures": starts[0].figures.model_copy(
-                update={"rounds": by_metric, "requests": requests}
-            ),
+            "figures": starts[0].figures.model_copy(update=figures),
         }
     )
 
@@ -150,9 +158,13 @@ def until_decided(
 
 
 def remeasure(
-    judge: ProfileGate, contenders: Sequence[Contender], tuning: Tuning, trust: bool
-) -> tuple[list[Check], list[Measurement], list[str]]:
-    """Measures the release, and its baseline if it has one. Gives checks, results and notes."""
+    judge: ProfileGate,
+    contenders: Sequence[Contender],
+    tuning: Tuning,
+    trust: bool,
+    data: UserData | None = None,
+) -> Judged:
+    """Measures the release, and its baseline if it has one, under the release's workload."""
     machine, profile = this_machine(), judge.profile
     device, profiles = machine.device, [one.profile for one in contenders]
     if (theirs := profile.machine.device.name) != device.name:
@@ -172,16 +184,19 @@ def remeasure(
     if len({str(engine) for engine in engines}) > 1:
         notes.append(f"The release ran on {engines[0]}, and the baseline on {engines[1]}.")
 
-    vocabulary = min(Checkpoint(one.model).config.get("vocab_size", 0) for one in launches)
+    shared = shared_requests(profiles, [launch.model for launch in launches], data, trust)
+    notes += shared.notes
+    known = profiles[-1].measured  # the baseline's, where there is one
     throttle = Throttle()
     comparison = Comparison(
-        synthetic_requests(profile.lengths, vocabulary),
+        shared.requests,
         profile.workload,
         tuning,
         streams_for(profile.workload, device.is_cpu),
-        known=profiles[-1].measured,  # the baseline's, where there is one
+        known=known if known.objective == profile.workload.goal else profile.measured,
         throttle=throttle,
     )
+    scores: list[Accuracy] = []
 
     @contextmanager
     def start() -> Iterator[list[Server]]:
@@ -189,14 +204,23 @@ def remeasure(
         with ExitStack() as stack:
             with progress.stage(f"start {engines[0].title}"):
                 servers = stack.enter_context(start_servers(logged))
+            if not scores:
+                shared.refuse_servers_without_tools(servers)
+                found, said = shared.score(servers)
+                scores.extend(found)
+                notes.extend(said)
             yield servers
 
     with exclusive_use(device) as busy:
         if busy:
             progress.log.warning("%s, which adds noise.", busy)
         if len(launches) > 1 and not device.is_cpu:
-            launches = _side_by_side(launches, profiles, device)
-        checks, results = until_decided(start, comparison, judge.checks)
+            longest = max(request.length for request in shared.requests)
+            launches = _side_by_side(launches, profiles, device, longest)
+        checks, results = until_decided(
+            start, comparison, lambda results, probes: judge.checks(results, probes, scores)
+        )
     starts = len(results[0].starts)
     took = f"It took {len(results[0].rounds)} rounds, on {starts} of at most {MOST_STARTS} starts."
-    return checks, results, [took, *notes, *(finding.message for finding in throttle.findings)]
+    notes += [finding.message for finding in throttle.findings]
+    return Judged(checks, results, scores, [took, *notes])

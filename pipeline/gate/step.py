@@ -3,15 +3,19 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pipeline.data.reading import refuse_bad_data
 from pipeline.errors import BadInput, Rejected
+from pipeline.evaluate.task import refuse_bad_scorer
 from pipeline.gate.baseline import find_baseline, pinned, reading_baseline
 from pipeline.gate.comparable import counterpart
 from pipeline.gate.drift import drift_notes
-from pipeline.gate.judge import DRIFT, Check, Gate, Regression, overall, refuse_unknown_metrics
+from pipeline.gate.judge import ACCURACY, DRIFT, Check, Gate, GatedAccuracy, Regression, overall, refuse_unknown_metrics
 from pipeline.gate.profile import ProfileGate
-from pipeline.gate.remeasure import Contender, remeasure
-from pipeline.manifest import Manifest
-from pipeline.recipe import Tuning
+from pipeline.gate.remeasure import Contender, Judged, remeasure
+from pipeline.gate.requests import UserData
+from pipeline.manifest import Manifest, Profile
+from pipeline.recipe import Tuning, validated
+from pipeline.recipe.schema import Columns, Evaluation
 from pipeline.registry import manifest_of, promote, release_of
 from pipeline.registry.operations import reference_in, refuse_bad_alias
 from pipeline.runtime.hardware import this_machine
@@ -32,6 +36,32 @@ def _baseline_manifest(baseline: str, verify: str | Path | None) -> Manifest:
     return manifest_of(baseline, verify=verify) if verify else manifest
 
 
+def _user_data(
+    data: str | Path | None,
+    scorer: str | None,
+    samples: int | None,
+    columns: Mapping[str, str | Sequence[str]] | None,
+    measure: bool,
+) -> UserData | None:
+    """Checks the data and its options before any weights are fetched."""
+    if not data:
+        if scorer or samples is not None or columns:
+            raise BadInput("--scorer, --samples and --column need --measure and --data.")
+        return None
+    if not measure:
+        raise BadInput("--data needs --measure, which starts the servers that answer its rows.")
+    evaluation = validated(Evaluation, {"scorer": scorer or "auto", "samples": samples}, "The options")
+    mapping = validated(Columns, dict(columns), "--column") if columns else None
+    refuse_bad_scorer(evaluation.scorer)
+    refuse_bad_data(str(data), mapping)
+    return UserData(str(data), mapping, evaluation)
+
+
+def _max_drop(given: float | None, profile: Profile) -> float:
+    recorded = profile.quality.max_drop if given is None else given
+    return Evaluation().max_drop if recorded is None else recorded
+
+
 def gate(
     manifest: str | Path,
     *,
@@ -48,6 +78,12 @@ def gate(
     trust: bool = False,
     verify: str | Path | None = None,
     baseline_engine: Sequence[str] | None = None,
+    accuracy: bool = True,
+    max_drop: float | None = None,
+    data: str | Path | None = None,
+    scorer: str | None = None,
+    samples: int | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
 ) -> Gate:
     """Pass or fail a release on its limits, its baseline, and its own SLO and drift.
 
@@ -55,11 +91,18 @@ def gate(
     release's registry, or in the baseline's if `manifest` is a path. `verify` is a public key that
     must have signed both the release and the baseline. With `measure`, `engine` is the command
     that runs both, unless `baseline_engine` names another for the baseline.
+
+    Unless `accuracy` is False, the release may score at most `max_drop` below the baseline. With
+    `measure`, both are timed and scored on the rows of `data`, for which `scorer`, `samples` and
+    `columns` mean what they do in a recipe.
     """
     limits = limits or {}
     refuse_unknown_metrics(limits, drift=True)
     refuse_unknown_metrics(compare, drift=False)
-    _refuse_empty(manifest=manifest, baseline=baseline, verify=verify)
+    _refuse_empty(manifest=manifest, baseline=baseline, verify=verify, data=data, scorer=scorer)
+    for name, share in (("--max-drop", max_drop), ("--limit accuracy", limits.get(ACCURACY))):
+        if share is not None and not 0 <= share <= 1:
+            raise BadInput(f"{name} is {share:g}. Scores run from 0 to 1, so 0.03 is three points.")
     if not 0 <= tolerance < 1 or rounds < 2 or probe_s <= 0:
         raise BadInput("tolerance is a share from 0 to 1, rounds at least 2, and probe_s above 0.")
     if not limits and not baseline:
@@ -68,6 +111,7 @@ def gate(
         raise BadInput("--baseline-engine needs a command, with --measure and a --baseline to run.")
     if promote_to:
         refuse_bad_alias(promote_to)
+    user_data = _user_data(data, scorer, samples, columns, measure)
 
     # From here on only exact versions are read, as an alias may move while the gate runs.
     release = pinned(manifest)
@@ -80,6 +124,8 @@ def gate(
 
     checks: list[Check] = []
     worse: list[Regression] = []
+    scored: list[GatedAccuracy] = []
+    unsuitable = None
     notes = []
     if baseline and not theirs:
         notes.append(f"There is no baseline yet at {baseline}, so the limits decide.")
@@ -90,23 +136,34 @@ def gate(
         chosen = [ours.profile(profile, this_machine().device.name)]
     for own in chosen:
         other = (theirs, counterpart(own, theirs)) if theirs else None
-        judge = ProfileGate((ours, own), other, limits, compare, tolerance, live=measure)
+        allowed_drop = _max_drop(max_drop, own) if accuracy else None
+        judge = ProfileGate((ours, own), other, limits, compare, tolerance, measure, allowed_drop)
+        unsuitable = unsuitable or judge.unsuitable_baseline
         if measure:
             tuning = Tuning(rounds=rounds, probe_s=probe_s)
             contenders = [Contender(release_of(release, verify=verify), own, engine)]
-            if against and other:
+            if against and other and not judge.unsuitable_baseline:
                 with reading_baseline():
                     old = release_of(against, verify=verify)
                 contenders.append(Contender(old, other[1], baseline_engine or engine))
-            found, results, said = remeasure(judge, contenders, tuning, trust)
-            notes += said
+            judged = remeasure(judge, contenders, tuning, trust, user_data)
         else:
             results = [own.measured, other[1].measured] if other else [own.measured]
-            found = judge.checks(results)
-        checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in found]
-        worse += judge.regressions(results)
+            judged = Judged(judge.checks(results), results)
+        checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in judged.checks]
+        worse += judge.regressions(judged.results)
+        task = judge.task_verdict(judged.scores)
+        if score := (judged.scores[0] if judged.scores else own.accuracy):
+            scored.append(task.summary(own.name, score))
+        notes += judged.notes
+        notes += [f"{own.name}: {note}" for note in task.notes + judge.speed_notes(judged.results)]
         if not limits.keys() & DRIFT:
             notes += [f"{own.name}: {note}" for note in drift_notes(own.served_drift)]
+
+    # The wrong baseline is bad input, but must not hide what is wrong with the release itself.
+    if unsuitable and overall(checks) != "fail":
+        raise BadInput(unsuitable)
+    checks.sort(key=lambda one: not one.name.partition(": ")[2].startswith(ACCURACY))
 
     promoted = None
     if to_promote and promote_to and overall(checks) == "pass":
@@ -116,6 +173,7 @@ def gate(
             checks.append(Check(name="published files", outcome="fail", detail=str(damage)))
     return Gate(
         outcome=overall(checks),
+        accuracy=scored,
         evidence="measured" if measure else "recorded",
         release=release,
         baseline=against,

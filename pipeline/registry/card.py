@@ -13,15 +13,29 @@ SECTION = re.compile(f"<!-- tuneship:start(?:(?!<!-- tuneship:start).)*?{END}", 
 FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n((?:.*\n)*?)---[ \t]*(?:\r?\n|\Z)")
 
 
+def _accuracy(profile: Profile) -> str:
+    if not (found := profile.accuracy):
+        return ""
+    low, high = found.interval
+    text = f"{found.score:.1%} ({low:.1%} to {high:.1%}), {found.scorer} on {found.samples} rows"
+    if found.comparison:
+        text += f"; 16-bit: {found.comparison.reference_score:.1%}"
+    return text
+
+
 def _row(manifest: Manifest, profile: Profile) -> dict[str, str]:
     drift, lengths = manifest.weights[profile.weights].drift, profile.lengths
     engine = {"engine": f"{profile.engine} {profile.engine_version}"}
     if all(one.engine == "vllm" for one in manifest.profiles):
         engine = {"vLLM": profile.engine_version}  # as in 0.1, whose card is found by its text
+    accuracy = {}
+    if any(one.accuracy for one in manifest.profiles):
+        accuracy = {"accuracy": _accuracy(profile)}
     return {
         "device": f"{profile.machine.count} x {profile.machine.device.name}",
         **engine,
         "weights": " + ".join(profile.artifacts.values()),
+        **accuracy,
         "tokens in / out": f"{lengths.input_tokens} / {lengths.output_tokens}",
         "measured": str(profile.measured),
         "16-bit, default flags": str(profile.baseline or ""),

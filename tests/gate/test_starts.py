@@ -75,6 +75,34 @@ def test_recorded_starts_give_the_objective_its_interval(speeds, outcome):
     assert within_limit("throughput", 950, ours, False).outcome == outcome
 
 
+@pytest.mark.parametrize("starts", [1, 2])
+@pytest.mark.parametrize(("speed", "outcome"), [(0.999, "pass"), (1 / 1.14, "fail")])
+def test_steady_recorded_starts_decide(starts, speed, outcome):
+    ours, theirs = recorded(*[speed] * starts), recorded(*[1] * starts)
+    assert against_baseline("throughput", ours, theirs, 0.05, False).outcome == outcome
+
+
+def recorded_verdicts(slowdown, starts, noise, times=1000):
+    """`noise` is between starts. The three rounds of each differ by four fifths as much."""
+    dice = random.Random(0)
+
+    def run(speed):
+        speeds = [speed * dice.lognormvariate(0, noise) for _ in range(starts)]
+        rounds = [[one * dice.lognormvariate(0, 0.8 * noise) for _ in range(3)] for one in speeds]
+        return combine_starts([*map(one_start, rounds)], Slo())
+
+    return Counter(
+        against_baseline("throughput", run(1 / (1 + slowdown)), run(1), 0.05, False).outcome
+        for _ in range(times)
+    )
+
+
+@pytest.mark.parametrize(("starts", "most_wrong"), [(1, 100), (2, 30)])
+def test_recorded_verdicts_are_rarely_wrong_under_noise(starts, most_wrong):
+    assert recorded_verdicts(0, starts, START_NOISE)["fail"] <= most_wrong
+    assert recorded_verdicts(0.14, starts, START_NOISE)["pass"] <= most_wrong
+
+
 def test_a_baseline_without_starts_is_compared_by_rounds():
     for speed, outcome in ((1, "pass"), (0.9, "fail")):
         ours = recorded(speed, speed, speed)
