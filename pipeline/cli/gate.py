@@ -62,7 +62,9 @@ def gate(
     scorer: Annotated[
         str | None, Option(help="With --data: a scorer's name, or file.py:function.")
     ] = None,
-    samples: Annotated[int | None, Option(min=1, help="With --data: the most rows to score.")] = None,
+    samples: Annotated[
+        int | None, Option(min=1, help="With --data: the most rows to score.")
+    ] = None,
     column: Annotated[
         list[str] | None, Option(help="With --data: ROLE=COLUMN, as in prompt=question.")
     ] = None,

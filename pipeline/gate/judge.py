@@ -15,8 +15,8 @@ from pipeline.evaluate.accuracy_results import AccuracyComparison
 from pipeline.gate.intervals import (
     CONFIDENCE,
     LOOK_CONFIDENCE,
-    difference_over_rounds,
     difference,
+    difference_over_rounds,
     over_recorded_starts,
     sequential,
 )
@@ -100,7 +100,8 @@ def refuse_unknown_metrics(names: Iterable[str], drift: bool) -> None:
         if not SPEED.fullmatch(name) and name != ACCURACY and not (drift and name in DRIFT):
             raise BadInput(
                 f"There is no metric {name!r} here. Use ttft, tpot or e2e with .mean, .p50, .p95 "
-                f"or .p99 (in ms), throughput, goodput or accuracy{', or kl or top1' if drift else ''}."
+                "or .p99 (in ms), accuracy, "
+                f"throughput or goodput{', kl or top1' if drift else ''}."
             )
 
 

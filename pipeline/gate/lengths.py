@@ -71,7 +71,9 @@ class LengthChange:
             pairs["tokens in a prompt"] = self.prompts
         if (new := ours.figures.end_to_end) and (old := theirs.figures.end_to_end):
             pairs["ms for a request"] = (new.mean, old.mean)
-        changes = (f"{a:,.0f} {name} against {b:,.0f} ({a / b - 1:+.0%})" for name, (a, b) in pairs.items())
+        changes = (
+            f"{a:,.0f} {name} against {b:,.0f} ({a / b - 1:+.0%})" for name, (a, b) in pairs.items()
+        )
         return f"Lengths differ from the baseline's. The release has {', '.join(changes)}."
 
     def compare(
@@ -91,6 +93,7 @@ class LengthChange:
             if against_baseline(metric, ours, theirs, allowed, paired=False).outcome != "fail":
                 return withdrawn(check, f"The longer prompts could explain it. {WAY_OUT}")
         elif self.prompts_changed and check.outcome == "pass":
-            if self.prompt_ratio < (MUCH_SHORTER if metric.startswith("tpot") else 1):
+            least = MUCH_SHORTER if metric.startswith("tpot") else 1
+            if self.prompt_ratio < least:
                 return withdrawn(check, f"The shorter prompts could explain it. {WAY_OUT}")
         return check

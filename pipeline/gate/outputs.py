@@ -40,7 +40,8 @@ def summary(result: Gate) -> str:
     parts = [
         f"## tuneship gate: {result.outcome}",
         *(
-            markdown.plain(f"{one.profile}: accuracy is {described(one)}.") for one in result.accuracy
+            markdown.plain(f"{one.profile}: accuracy is {described(one)}.")
+            for one in result.accuracy
         ),
         f"On {result.evidence} evidence.",
         markdown.table(rows).rstrip(),

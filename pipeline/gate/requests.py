@@ -112,5 +112,9 @@ def shared_requests(
         build_requests(workload, rows[:BENCH_PROMPTS], context),
         [task.description if task else "The data has no chat request, so it scores no accuracy."],
         task,
-        min((row for row in with_tools if row.prompt_length < context), key=lambda row: row.prompt_length, default=None),
+        min(
+            (row for row in with_tools if row.prompt_length < context),
+            key=lambda row: row.prompt_length,
+            default=None,
+        ),
     )

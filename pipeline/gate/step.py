@@ -9,7 +9,16 @@ from pipeline.evaluate.task import refuse_bad_scorer
 from pipeline.gate.baseline import find_baseline, pinned, reading_baseline
 from pipeline.gate.comparable import counterpart
 from pipeline.gate.drift import drift_notes
-from pipeline.gate.judge import ACCURACY, DRIFT, Check, Gate, GatedAccuracy, Regression, overall, refuse_unknown_metrics
+from pipeline.gate.judge import (
+    ACCURACY,
+    DRIFT,
+    Check,
+    Gate,
+    GatedAccuracy,
+    Regression,
+    overall,
+    refuse_unknown_metrics,
+)
 from pipeline.gate.profile import ProfileGate
 from pipeline.gate.remeasure import Contender, Judged, remeasure
 from pipeline.gate.requests import UserData
@@ -50,7 +59,9 @@ def _user_data(
         return None
     if not measure:
         raise BadInput("--data needs --measure, which starts the servers that answer its rows.")
-    evaluation = validated(Evaluation, {"scorer": scorer or "auto", "samples": samples}, "The options")
+    evaluation = validated(
+        Evaluation, {"scorer": scorer or "auto", "samples": samples}, "The options"
+    )
     mapping = validated(Columns, dict(columns), "--column") if columns else None
     refuse_bad_scorer(evaluation.scorer)
     refuse_bad_data(str(data), mapping)
@@ -150,7 +161,9 @@ def gate(
         else:
             results = [own.measured, other[1].measured] if other else [own.measured]
             judged = Judged(judge.checks(results), results)
-        checks += [one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in judged.checks]
+        checks += [
+            one.model_copy(update={"name": f"{own.name}: {one.name}"}) for one in judged.checks
+        ]
         worse += judge.regressions(judged.results)
         task = judge.task_verdict(judged.scores)
         if score := (judged.scores[0] if judged.scores else own.accuracy):

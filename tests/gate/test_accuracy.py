@@ -89,14 +89,21 @@ def test_the_allowed_drop_is_the_recipes_unless_one_is_given(tmp_path):
 
 @pytest.mark.parametrize(
     ("ours", "outcome"),
-    [(scored(24), "pass"), (scored(24, 3), "inconclusive"), (scored(24, 14), "fail"), (None, "inconclusive")],
+    [
+        (scored(24), "pass"),
+        (scored(24, 3), "inconclusive"),
+        (scored(24, 14), "fail"),
+        (None, "inconclusive"),
+    ],
 )
 def test_a_limit_on_accuracy(ours, outcome, tmp_path):
     release = release_in(tmp_path / "new", accuracy=ours)
     assert gate(release.path, limits={"accuracy": 0.9}).outcome == outcome
 
 
-@pytest.mark.parametrize("other", [{"request_kind": "chat"}, {"workload": Workload(prefix_tokens=1, input_tokens=9)}])
+@pytest.mark.parametrize(
+    "other", [{"request_kind": "chat"}, {"workload": Workload(prefix_tokens=1, input_tokens=9)}]
+)
 def test_lost_accuracy_shows_where_speed_is_incomparable(other, tmp_path):
     new, old = pair(tmp_path, scored(24, 14), scored(24), **other)
     assert [check.outcome for check in gate(new, baseline=old).checks] == ["fail", "inconclusive"]
@@ -104,11 +111,20 @@ def test_lost_accuracy_shows_where_speed_is_incomparable(other, tmp_path):
 
 @pytest.mark.parametrize(
     ("before", "after", "outcome", "noted"),
-    [("passed", "failed", "fail", False), ("failed", "failed", "pass", False), ("passed", "missing", "pass", True)],
+    [
+        ("passed", "failed", "fail", False),
+        ("failed", "failed", "pass", False),
+        ("passed", "missing", "pass", True),
+    ],
 )
 def test_a_chat_check_that_used_to_pass(before, after, outcome, noted, tmp_path):
     old, new = (
-        release_in(tmp_path / str(at), at, measured=measured(STEADY), chat_checks=[ChatCheck(name="tool-call", outcome=one)]).path
+        release_in(
+            tmp_path / str(at),
+            at,
+            measured=measured(STEADY),
+            chat_checks=[ChatCheck(name="tool-call", outcome=one)],
+        ).path
         for at, one in enumerate((before, after))
     )
     result = gate(new, baseline=old)

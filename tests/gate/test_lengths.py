@@ -17,7 +17,9 @@ def served(folder, seed, prompt=100, answer=100, token_ms=10, **profile):
     e2e = PROFILE.measured.figures.end_to_end.model_copy(update={"mean": 1000 * seconds})
     speed = measured(STEADY, rounds=rounds, end_to_end=e2e)
     lengths = PROFILE.lengths.model_copy(update={"input_tokens": prompt, "output_tokens": answer})
-    return release_in(folder / str(seed), seed, measured=speed, baseline=None, lengths=lengths, **profile).path
+    return release_in(
+        folder / str(seed), seed, measured=speed, baseline=None, lengths=lengths, **profile
+    ).path
 
 
 @pytest.mark.parametrize(
