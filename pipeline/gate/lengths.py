@@ -20,6 +20,13 @@ MUCH_SHORTER = 0.5
 WAY_OUT = "Add --measure, which sends both the same requests."
 
 
+def as_timed(measured: Measurement, profile: Profile) -> Measurement:
+    """Without starts that give the time for an answer of the expected length, not its real one."""
+    if profile.request_kind == "chat" and measured.objective == "latency":
+        return measured.model_copy(update={"starts": []})
+    return measured
+
+
 def _scaled(measured: Measurement, factor: float) -> Measurement:
     score = {key: value and value * factor for key, value in measured.score}
     return measured.model_copy(
@@ -43,7 +50,11 @@ class LengthChange:
         """Chat answers end where they end, so their measured length counts where there is one."""
         prompts = [max(1, lengths.input_tokens) for lengths, _ in sides]
         answers = [one.figures.output_tokens or lengths.output_tokens for lengths, one in sides]
-        return cls((prompts[0], prompts[1]), (answers[0], answers[1]))
+        change = cls((prompts[0], prompts[1]), (answers[0], answers[1]))
+        if sides[0][1].objective == "latency" and not change.matters:
+            # Its score is the time for an answer of the expected length, which must be alike too.
+            return cls(change.prompts, (sides[0][0].output_tokens, sides[1][0].output_tokens))
+        return change
 
     @classmethod
     def recorded(cls, ours: Profile, theirs: Profile) -> Self:

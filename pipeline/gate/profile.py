@@ -24,7 +24,7 @@ from pipeline.gate.judge import (
     against_baseline,
     within_limit,
 )
-from pipeline.gate.lengths import PER_REQUEST, PER_TOKEN, LengthChange
+from pipeline.gate.lengths import PER_REQUEST, PER_TOKEN, LengthChange, as_timed
 from pipeline.gate.regressions import other_speed_checks, worse_drift
 from pipeline.gate.slo import measured_slo, recorded_slo
 from pipeline.manifest import Manifest, Profile
@@ -112,7 +112,7 @@ class ProfileGate:
         change = None if self.live else self._length_change(results)
         return self._allowing_for_machines(
             [
-                change.compare(metric, results[0], results[1], self.tolerance)
+                change.compare(metric, as_timed(results[0], self.profile), results[1], self.tolerance)
                 if change
                 else against_baseline(metric, results[0], results[1], self.tolerance, self.live)
                 for metric in self._compared(results)
@@ -130,10 +130,11 @@ class ProfileGate:
         `rounds` and `scores` are live ones.
         """
         new, drift, served = results[0], _drift(*self.release), self.profile.served_drift
+        timed = new if self.live else as_timed(new, self.profile)
         checks = self.task_verdict(scores).checks + [
             drift_within_limit(metric, limit, drift, served)
             if metric in DRIFT
-            else within_limit(metric, limit, new, self.live)
+            else within_limit(metric, limit, timed, self.live)
             for metric, limit in self.limits.items()
             if metric != ACCURACY
         ]
@@ -166,7 +167,8 @@ class ProfileGate:
         worse = {}
         if not self._incomparable:
             compared = self._compared(results)
-            speed = other_speed_checks(results[0], results[1], compared, self.tolerance, self.live)
+            new = results[0] if self.live else as_timed(results[0], self.profile)
+            speed = other_speed_checks(new, results[1], compared, self.tolerance, self.live)
             checks = zip(speed, self._allowing_for_machines(list(speed.values())), strict=True)
             worse = {metric: check.detail for metric, check in checks if check.outcome == "fail"}
         worse |= worse_drift(_drift(*self.release), _drift(*self.baseline), self.tolerance)
