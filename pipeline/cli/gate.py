@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from pipeline.cli.bench import ProbeSeconds
+from pipeline.cli.eval import _columns
 from pipeline.cli.frame import Engine, Reply, Trust, words
 from pipeline.cli.registries import Release, Verify
 from pipeline.errors import BadInput
@@ -22,16 +23,6 @@ def _limits(settings: list[str]) -> dict[str, float]:
                 f"--limit {setting}: expected METRIC=NUMBER, as in ttft.p95=500."
             ) from None
     return limits
-
-
-def _columns(settings: list[str]) -> dict[str, str | list[str]]:
-    named: dict[str, list[str]] = {}
-    for setting in settings:
-        role, _, column = setting.partition("=")
-        if not column:
-            raise BadInput(f"--column {setting}: expected ROLE=COLUMN, as in prompt=question.")
-        named.setdefault(role.strip(), []).append(column)
-    return {role: names if len(names) > 1 else names[0] for role, names in named.items()}
 
 
 def gate(
