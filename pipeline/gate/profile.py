@@ -112,7 +112,9 @@ class ProfileGate:
         change = None if self.live else self._length_change(results)
         return self._allowing_for_machines(
             [
-                change.compare(metric, as_timed(results[0], self.profile), results[1], self.tolerance)
+                change.compare(
+                    metric, as_timed(results[0], self.profile), results[1], self.tolerance
+                )
                 if change
                 else against_baseline(metric, results[0], results[1], self.tolerance, self.live)
                 for metric in self._compared(results)
