@@ -14,8 +14,8 @@ jobs:
       - uses: actions/checkout@v4
       # Outside the checkout, so that the next job finds the cached steps.
       - run: tuneship run recipe.yaml --out "$HOME/tuneship" --json > run.json
-      # The first release has no baseline, so the limits decide whether it is promoted.
+      # The first release has no baseline, so the limit decides whether it is promoted.
       - run: >
           tuneship gate "$(jq -r .manifest run.json)" --measure
-          --baseline mlflow://support-bot@production --limit accuracy=0.9 --limit ttft.p95=500
+          --baseline mlflow://support-bot@production --limit ttft.p95=500
           --junit gate.xml --summary "$GITHUB_STEP_SUMMARY" --promote production

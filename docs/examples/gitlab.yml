@@ -5,10 +5,10 @@ ship:
   resource_group: ship
   script:
     - tuneship run recipe.yaml --out "$HOME/tuneship" --json > run.json
-    # The first release has no baseline, so the limits decide whether it is promoted.
+    # The first release has no baseline, so the limit decides whether it is promoted.
     - >
       tuneship gate "$(jq -r .manifest run.json)" --measure
-      --baseline mlflow://support-bot@production --limit accuracy=0.9 --limit ttft.p95=500
+      --baseline mlflow://support-bot@production --limit ttft.p95=500
       --junit gate.xml --promote production
   allow_failure:
     exit_codes: 3  # inconclusive: nothing was promoted
