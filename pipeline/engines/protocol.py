@@ -10,11 +10,13 @@ from typing import Any, ClassVar, Literal, Self
 from packaging.version import Version
 
 from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.shape import Shape
 from pipeline.engines.dialect import Dialect
 from pipeline.engines.launch import Flag, LaunchSpec
 from pipeline.engines.planning import Planner
 from pipeline.engines.serving import Serving
+from pipeline.engines.speculation import Drafter, Drafting
 from pipeline.engines.tuning import Bottlenecks, Deployment
 from pipeline.errors import BadInput
 from pipeline.record import Record
@@ -208,3 +210,43 @@ class Engine(Record):
     def keeps_planned_cache(cls, flags: Mapping[str, Any]) -> bool:
         """False if these pinned or tuned flags change how many tokens the KV cache holds."""
         return not cls.memory_flags & set(flags)
+
+    # Speculative decoding. By default an engine has none.
+
+    @classmethod
+    def why_no_speculation(
+        cls, pinned: Mapping[str, Any], sampling: Sequence[Mapping[str, Any]]
+    ) -> str | None:
+        """What rules it out among the recipe's flags and each request's fields, in a sentence."""
+        return f"tuneship doesn't race speculative decoding in {cls.title}."
+
+    def why_no_trained_draft(self, config: Config) -> str | None:
+        """Why it couldn't serve this model with the EAGLE-3 draft that tuneship trains."""
+        return None
+
+    @classmethod
+    def own_drafter(cls, model: Checkpoint) -> Drafter | None:
+        """A head in the model's own weights that it can draft with."""
+        return None
+
+    @classmethod
+    def speculation_flag(cls, drafter: Drafter, tokens: int) -> Flag:
+        """The one flag to tune. `launch_flags` adds those that must go with it."""
+        raise NotImplementedError
+
+    @classmethod
+    def drafting_in(cls, flags: Mapping[str, Any]) -> Drafting | None:
+        """The reverse of `speculation_flag`."""
+        return None
+
+    @classmethod
+    def speculation_bytes(cls, shape: Shape, device: Device, flags: Mapping[str, Any]) -> int:
+        """What speculation takes beside the drafter's weights and KV cache."""
+        return 0
+
+    @classmethod
+    def token_ms(
+        cls, deployment: Deployment, streams: float, drafter: Drafter, drafted: int
+    ) -> float | None:
+        """The predicted time for each token of a stream. None if it can't be predicted."""
+        return None

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from pipeline.bench.starts import combine_starts
 from pipeline.search.context import SearchContext
+from pipeline.search.drafters import drafter_of, drafting_of, without_speculation
 from pipeline.search.ranking import contenders, leader_of, loss_of, preference
 from pipeline.search.results import BASELINE, SearchRound, Trial, TrialResult
 from pipeline.search.significance import Gain
@@ -107,7 +108,9 @@ class Standings:
         return contenders(self.context, list(latest.values()))
 
     def _best_first_trial(self, candidate: str) -> TrialResult | None:
+        """Without speculation, which only some artifacts were tried with."""
         own = [one for one in self.rounds[0].results if one.trial.candidate == candidate]
+        own = [one for one in own if not drafting_of(self.context, one.trial)]
         return max(contenders(self.context, own), key=lambda one: one.merit, default=None)
 
     def _on_other_artifacts(self, trial: Trial) -> Iterator[Trial]:
@@ -121,12 +124,14 @@ class Standings:
             within = LESS_LOSSY_WITHIN if candidate.kl <= kl else MORE_LOSSY_WITHIN
             if name == BASELINE.candidate or not own or best.merit >= within * own.merit:
                 kept = [flag for flag in best.trial.tuned if flag.name in specific]
-                yield Trial(candidate=name).with_flags([*kept, *carried])
+                other = Trial(candidate=name).with_flags([*kept, *carried])
+                yield other if drafter_of(context, other) else without_speculation(context, other)
 
     def _rivals_of(self, trial: Trial) -> list[Trial]:
-        """The trial, and those that show the own gain of its artifact and of each lossy flag."""
+        """The trial, and those that show what its artifact, its draft and each lossy flag gain."""
         is_lossy = self.context.engine.is_lossy
         ablations = [trial.without(one) for one in trial.changes if any(map(is_lossy, one))]
+        ablations.append(without_speculation(self.context, trial))
         plain = Trial(candidate=trial.candidate)
         return [trial, plain, *ablations, *self._on_other_artifacts(trial)]
 

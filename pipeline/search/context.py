@@ -9,6 +9,7 @@ from pipeline.bench.requests import Lengths, Request, lengths_of
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.protocol import Engine
+from pipeline.engines.speculation import MOST_TOKENS, Drafter
 from pipeline.evaluate.served_drift import Reference
 from pipeline.evaluate.task import Task
 from pipeline.manifest.schema import DraftSummary
@@ -46,6 +47,20 @@ class Draft:
     @property
     def digest(self) -> str:
         return folder_digest(self.files)
+
+    @cached_property
+    def drafter(self) -> Drafter:
+        files = Checkpoint(self.folder)
+        config = files.json("config.json")
+        layer = config.get("transformer_layer_config") or config
+        block = config.get("block_size")  # of a draft that guesses a whole block at once
+        return Drafter(
+            method=self.summary.method,
+            acceptance=self.summary.acceptance_by_position,
+            most_tokens=max(1, block - 1) if block else MOST_TOKENS,
+            weights_bytes=files.weights_bytes,
+            layers=layer.get("num_hidden_layers") or 1,
+        )
 
 
 @dataclass(frozen=True)

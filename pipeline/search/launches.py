@@ -1,10 +1,15 @@
 """A trial as a launch of the engine, and the memory that it takes."""
 
-from pipeline.engines.launch import MODEL, Flag, LaunchSpec
+from dataclasses import replace
+
+from pipeline.checkpoint.shape import Shape
+from pipeline.engines.launch import DRAFT, MODEL, Flag, LaunchSpec
+from pipeline.engines.speculation import Drafter
 from pipeline.engines.tuning import Deployment
-from pipeline.plan import Setup, plan_for
+from pipeline.plan import SchemePlan, Setup, plan_for
 from pipeline.runtime import host
 from pipeline.search.context import Candidate, SearchContext
+from pipeline.search.drafters import drafter_of, uses_draft
 from pipeline.search.results import Trial
 from pipeline.search.sharing import ample_pool
 
@@ -19,7 +24,7 @@ def _fits_one_gpu(context: SearchContext, candidate: Candidate) -> bool:
     return bool(plan_for(candidate.config, alone, ["bf16"]).candidates[0].runs)
 
 
-def deployment_of(context: SearchContext, trial: Trial) -> Deployment:
+def _without_drafter(context: SearchContext, trial: Trial) -> Deployment:
     candidate, lengths = context.candidates[trial.candidate], context.lengths
     return Deployment(
         recipe=context.recipe,
@@ -38,7 +43,37 @@ def deployment_of(context: SearchContext, trial: Trial) -> Deployment:
     )
 
 
-def _kv_pool_bytes(context: SearchContext, deployment: Deployment) -> int | None:
+def _with_draft_layers(deployment: Deployment, shape: Shape, drafter: Drafter | None) -> Shape:
+    """The shape with a KV cache for the drafter's layers too."""
+    if not drafter:
+        return shape
+    each = shape.kv_values // deployment.config.get("num_hidden_layers")
+    return replace(shape, kv_values=shape.kv_values + each * drafter.layers)
+
+
+def deployment_of(context: SearchContext, trial: Trial) -> Deployment:
+    """Its weights and its KV capacity count the drafter, if it has one."""
+    plain, engine = _without_drafter(context, trial), context.engine
+    if not (drafter := drafter_of(context, trial)) or not plain.shape:
+        return plain
+    weights, tokens = drafter.weights_bytes // context.recipe.target.count, plain.kv_tokens
+    if tokens:
+        flags = {flag.name: flag.value for flag in engine.launch_flags(plain, trial.tuned)}
+        working = engine.speculation_bytes(plain.shape, plain.device, flags)
+        left = max(0, 2 * plain.shape.kv_values * tokens - weights - working)
+        tokens = left // (2 * _with_draft_layers(plain, plain.shape, drafter).kv_values)
+    total = plain.weights_bytes and plain.weights_bytes + weights
+    return replace(plain, weights_bytes=total, kv_tokens=tokens)
+
+
+def plan_of(context: SearchContext, trial: Trial) -> SchemePlan:
+    """The candidate's plan, with the memory of the trial's drafter."""
+    deployment = deployment_of(context, trial)
+    sizes = {"weights_bytes": deployment.weights_bytes, "kv_tokens": deployment.kv_tokens}
+    return context.candidates[trial.candidate].planned.model_copy(update=sizes)
+
+
+def _kv_pool_bytes(context: SearchContext, trial: Trial, deployment: Deployment) -> int | None:
     """None where the architecture can't be sized."""
     if not deployment.shape:
         return None
@@ -46,7 +81,8 @@ def _kv_pool_bytes(context: SearchContext, deployment: Deployment) -> int | None
     tokens = context.engine.context_length(
         deployment.config, recipe.engine.flags, recipe.context_length
     )
-    return ample_pool(deployment.shape, recipe.workload, deployment.streams, longest, tokens)
+    shape = _with_draft_layers(deployment, deployment.shape, drafter_of(context, trial))
+    return ample_pool(shape, recipe.workload, deployment.streams, longest, tokens)
 
 
 def flags_of(context: SearchContext, trial: Trial) -> list[Flag]:
@@ -56,11 +92,14 @@ def flags_of(context: SearchContext, trial: Trial) -> list[Flag]:
 def launch_of(context: SearchContext, trial: Trial, shared: bool = False) -> LaunchSpec:
     """As it would be published. A `shared` one is also held to an ample KV cache."""
     engine, recipe, deployment = context.engine, context.recipe, deployment_of(context, trial)
-    pool = _kv_pool_bytes(context, deployment)
+    pool = _kv_pool_bytes(context, trial, deployment)
+    artifacts = {MODEL: context.candidates[trial.candidate].folder}
+    if context.draft and uses_draft(context, trial):
+        artifacts[DRAFT] = context.draft.folder
     launch = LaunchSpec(
         engine=engine.name,
         served_name=recipe.name,
-        artifacts={MODEL: context.candidates[trial.candidate].folder},
+        artifacts=artifacts,
         flags={flag.name: flag.value for flag in flags_of(context, trial)},
         env=engine.launch_env(deployment.device, recipe.engine.env, pool),
     )
@@ -73,7 +112,7 @@ def launch_of(context: SearchContext, trial: Trial, shared: bool = False) -> Lau
 def shared_bytes(context: SearchContext, trial: Trial) -> int | None:
     """What the server takes with an ample KV cache. None if it must have the device to itself."""
     engine, deployment = context.engine, deployment_of(context, trial)
-    pool, weights = _kv_pool_bytes(context, deployment), deployment.weights_bytes
+    pool, weights = _kv_pool_bytes(context, trial, deployment), deployment.weights_bytes
     pinned = engine.memory_flags & set(context.recipe.engine.flags)
     if not deployment.shape or not pool or not weights or pinned:
         return None
@@ -85,6 +124,8 @@ def shared_bytes(context: SearchContext, trial: Trial) -> int | None:
 def launch_key(context: SearchContext, trial: Trial) -> object:
     """All that a server's behaviour depends on: its launch, the engine and the machine."""
     engine, digests = context.engine, {MODEL: context.candidates[trial.candidate].digest}
+    if context.draft:
+        digests[DRAFT] = context.draft.digest
     installation = [engine.version, engine.command if engine.origin != "installed" else None]
     machine = [context.machine, host.cpu_name(), host.cores(), engine.inherited_settings()]
     return [launch_of(context, trial).cache_key(digests), installation, machine]

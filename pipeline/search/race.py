@@ -17,7 +17,7 @@ from pipeline.runtime.device_lock import exclusive_use
 from pipeline.runtime.files import digest_of
 from pipeline.search.confirmation import Standings
 from pipeline.search.context import SearchContext
-from pipeline.search.launches import flags_of, launch_key, launch_of
+from pipeline.search.launches import flags_of, launch_key, launch_of, plan_of
 from pipeline.search.results import BASELINE, Phase, Race, SearchRound, Trial, TrialResult
 from pipeline.search.rounds import RoundPlan, run_trials
 from pipeline.search.rules import BUSY, SLOWER_ALONE, bottleneck_findings
@@ -126,7 +126,7 @@ def _findings(standings: Standings, winner: TrialResult | None) -> Iterator[Find
                 chosen = {flag.name: flag.value for flag in one.trial.tuned}
                 own_cache = not done.shared and not context.machine.device.is_cpu
                 as_planned = engine.keeps_planned_cache(chosen | context.recipe.engine.flags)
-                planned = context.candidates[one.trial.candidate].planned
+                planned = plan_of(context, one.trial)
                 yield from audit(one.trial.label, planned, one.startup, own_cache and as_planned)
     for one in standings.finalists:
         if one.measured and (one == winner or one.measured.figures.client_bound):

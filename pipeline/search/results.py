@@ -38,7 +38,10 @@ class Trial(_Aliased):
     @property
     def label(self) -> str:
         def shown(flag: Flag) -> str:
-            value = flag.value.get("method") if isinstance(flag.value, dict) else flag.value
+            value = flag.value
+            if isinstance(value, dict):  # a method and its first number, as in `eagle3:3`
+                numbers = [one for one in value.values() if isinstance(one, int)]
+                value = ":".join(map(str, [value.get("method"), *numbers[:1]]))
             return f"{flag.name}={value if isinstance(value, str) else json.dumps(value)}"
 
         return " ".join([self.candidate, *map(shown, self.tuned)])
@@ -49,8 +52,9 @@ class Trial(_Aliased):
         return [list(flags) for _, flags in groupby(self.tuned, lambda flag: flag.reason)]
 
     def with_flags(self, flags: list[Flag]) -> "Trial":
-        """In the order of their reasons, so that one set of flags is always one trial."""
-        tuned = sorted([*self.tuned, *flags], key=lambda flag: flag.reason)
+        """These replace any of the same names. They are sorted, so one set is always one trial."""
+        by_name = {flag.name: flag for flag in (*self.tuned, *flags)}
+        tuned = sorted(by_name.values(), key=lambda flag: flag.reason)
         return self.model_copy(update={"tuned": tuned})
 
     def without(self, flags: list[Flag]) -> "Trial":

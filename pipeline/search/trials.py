@@ -10,6 +10,7 @@ from pipeline.search.context import SearchContext
 from pipeline.search.launches import deployment_of
 from pipeline.search.ranking import LEAST_GAIN, leader_of
 from pipeline.search.results import SearchRound, Trial, TrialResult
+from pipeline.search.speculation import first_speculative_trials, next_speculative_trials
 
 
 def bottlenecks(measured: Measurement, slo: Slo) -> Bottlenecks:
@@ -27,10 +28,15 @@ def bottlenecks(measured: Measurement, slo: Slo) -> Bottlenecks:
     )
 
 
-def _extended(context: SearchContext, start: Trial, changes: Iterable[list[Flag]]) -> list[Trial]:
-    """`start` with each change that leaves its flags and the recipe's alone."""
+def _extended(
+    context: SearchContext,
+    start: Trial,
+    changes: Iterable[list[Flag]],
+    replaceable: Sequence[Flag] = (),
+) -> list[Trial]:
+    """`start` with each change that leaves the recipe's flags alone, and its own but for those."""
     pinned = {name.removeprefix("no-") for name in context.recipe.engine.flags}
-    taken = pinned | {flag.name for flag in start.tuned}
+    taken = pinned | {flag.name for flag in start.tuned if flag not in replaceable}
     return [
         start.with_flags(flags)
         for flags in changes
@@ -43,7 +49,7 @@ def first_trials(context: SearchContext) -> list[Trial]:
     for plain in [one for one in trials if context.candidates[one.candidate].may_win]:
         changes = context.engine.propose(deployment_of(context, plain), None)
         trials += _extended(context, plain, changes)
-    return trials
+    return [*trials, *first_speculative_trials(context)]
 
 
 def proposed_trials(
@@ -80,9 +86,11 @@ def next_trials(context: SearchContext, rounds: Sequence[SearchRound]) -> list[T
         return []
     start, tried = leader.trial, [one.trial for done in rounds for one in done.results]
     added = proposed_trials(context, leader, tried)
-    added += _extended(context, start, _other_gains(rounds[-1], start))
+    added += next_speculative_trials(context, leader, rounds)
+    inherited = rounds[-1].results[0].trial.tuned  # the flags that the last round started from
+    added += _extended(context, start, _other_gains(rounds[-1], start), inherited)
     removed = [start.without(change) for change in start.changes]
     for trials in (added, removed):
-        if untried := [one for one in trials if one not in tried]:
-            return [start, *untried]
+        if untried := {one.label: one for one in trials if one not in tried}:
+            return [start, *untried.values()]
     return []

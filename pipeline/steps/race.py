@@ -9,6 +9,7 @@ from pipeline.errors import EnvironmentFailure, Rejected
 from pipeline.evaluate.served_drift import Reference
 from pipeline.evaluate.task import Task
 from pipeline.search import Candidate, Race, SearchContext, race
+from pipeline.search.drafters import drafting_of
 from pipeline.steps.candidate import BuiltCandidate, refuse_incomplete
 from pipeline.steps.run import Run
 
@@ -48,14 +49,21 @@ def _failed_servers(context: SearchContext, result: Race) -> dict[str, str]:
     """The cause, for each candidate that lost only because its server failed.
 
     That is one that failed in every trial, or that led and then failed its confirmation.
-    A trial of other flags may fail without that: finding those out is the race's job.
+    A trial of other flags or of a draft may fail without that: the race is there to find out.
     """
     failures = {}
     for name, candidate in context.candidates.items():
         if not candidate.may_win or (result.winner and result.winner.trial.candidate == name):
             continue
-        trials = [one for one in result.results if one.trial.candidate == name]
-        deciding = [one for one in result.finalists if one.trial.candidate == name] or trials
+        finalists, trials = (
+            [
+                one
+                for one in results
+                if one.trial.candidate == name and not drafting_of(context, one.trial)
+            ]
+            for results in (result.finalists, result.results)
+        )
+        deciding = finalists or trials
         if deciding and all(one.failure for one in deciding):
             failures[name] = str(deciding[0].failure)
     return failures

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipeline.bench.requests import request_kind
+from pipeline.engines.launch import DRAFT
 from pipeline.manifest import Lineage, Manifest, Profile, Release, Weights, write_release
 from pipeline.manifest.schema import AdapterLineage, QualityLimits
 from pipeline.runtime import host
 from pipeline.runtime.store import library_versions
 from pipeline.search import Race, SearchContext
+from pipeline.search.drafters import uses_draft
 from pipeline.steps.candidate import BuiltCandidate
 from pipeline.steps.read_inputs import Inputs
 from pipeline.steps.run import Run
@@ -26,6 +28,7 @@ def _profile(context: SearchContext, result: Race) -> Profile:
     return Profile(
         name=f"{device}{count}-{workload.goal}",
         weights=winner.trial.candidate,
+        draft=DRAFT if uses_draft(context, winner.trial) else None,
         machine=context.machine,
         host_cpu=host.cpu_name(),
         engine=context.engine.name,
@@ -71,6 +74,17 @@ def release_winner(
         files=winner.model.inspected.files,
         drift=winner.report.drift and winner.report.drift.without_text(),
     )
+    released, sources = {profile.weights: weights}, {profile.weights: winner.model.folder}
+    if profile.draft and (draft := context.draft):
+        sources[profile.draft] = draft.folder
+        released[profile.draft] = Weights(
+            role="draft",
+            scheme=draft.summary.method,
+            format="safetensors",
+            files=draft.files,
+            drift=None,
+            draft=draft.summary,
+        )
     lineage = Lineage(
         base=inputs.base,
         adapters=[AdapterLineage(**dict(adapter)) for adapter in inputs.adapters],
@@ -83,11 +97,11 @@ def release_winner(
         name=run.recipe.name,
         created_at=profile.measured_at,  # not the clock, so that a repeated run is the same release
         lineage=lineage,
-        weights={profile.weights: weights},
+        weights=released,
         profiles=[profile],
     )
     run.record(winner=result.winner.trial.label, why=result.why)
-    return keep_release(run, manifest, {profile.weights: winner.model.folder})
+    return keep_release(run, manifest, sources)
 
 
 def keep_release(run: Run, manifest: Manifest, sources: Mapping[str, Path]) -> Release:

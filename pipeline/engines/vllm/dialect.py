@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.engines.client import Endpoint
 from pipeline.engines.dialect import Dialect
+from pipeline.engines.metrics import MOST_POSITIONS
 from pipeline.errors import EnvironmentFailure
 
 
@@ -21,6 +22,12 @@ class VllmDialect(Dialect):
         "prompt_tokens": "vllm:prompt_tokens_total",
         "output_tokens": "vllm:generation_tokens_total",
         "kv_use": "vllm:kv_cache_usage_perc",
+        "drafts": "vllm:spec_decode_num_drafts_total",
+        "accepted": "vllm:spec_decode_num_accepted_tokens_total",
+        **{
+            f"accepted_at_{at}": f"vllm:spec_decode_num_accepted_tokens_per_pos_total[{at}]"
+            for at in range(MOST_POSITIONS)
+        },
     }
     chat_fixes = {
         "tool-call": "Set tool-call-parser in engine.flags to the parser for this model's format.",

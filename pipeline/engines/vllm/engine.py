@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.shape import Shape
 from pipeline.engines import container
 from pipeline.engines.launch import PINNED, Flag, LaunchSpec
 from pipeline.engines.protocol import Engine, ServerCommand, Startup
+from pipeline.engines.speculation import Drafter, Drafting
 from pipeline.engines.tuning import Bottlenecks, Deployment
 from pipeline.engines.vllm import (
     find,
@@ -22,6 +24,8 @@ from pipeline.engines.vllm import (
     memory,
     parsers,
     proposals,
+    speculation,
+    step_time,
     versions,
 )
 from pipeline.engines.vllm.dialect import VllmDialect
@@ -149,7 +153,8 @@ class Vllm(Engine):
             return None
         usual = memory.batch_defaults(device)[0]
         budget = max(usual, token_count(flags.get("max-num-batched-tokens")) or 0)
-        return memory.working_bytes(shape, device) * budget // usual + PROCESS_BYTES
+        working = memory.working_bytes(shape, device) + cls.speculation_bytes(shape, device, flags)
+        return working * budget // usual + PROCESS_BYTES
 
     @classmethod
     def sharing_flags(cls, weights: int, kv_pool: int, device: Device) -> dict[str, Any]:
@@ -175,7 +180,11 @@ class Vllm(Engine):
         recipe, settings = deployment.recipe, deployment.recipe.engine.flags
         pinned = [Flag(name=name, value=value, reason=PINNED) for name, value in settings.items()]
         context = self.context_length(deployment.config, settings, recipe.context_length)
-        required = required_flags(deployment, context, {flag.name for flag in (*tuned, *pinned)})
+        given = {flag.name: flag.value for flag in (*tuned, *pinned)}
+        is_tuned = any(flag.name == speculation.FLAG for flag in tuned)
+        needed = list(speculation.needed_flags(deployment, given)) if is_tuned else []
+        others = {flag.name: flag.value for flag in needed} | given
+        required = [*required_flags(deployment, context, others), *needed]
         chat = self.chat_flags(deployment.folder, settings) if deployment.folder else []
         flags = [*required, *self.default_flags(deployment.device), *chat, *tuned, *pinned]
         chosen = {flag.name: flag for flag in flags}
@@ -211,3 +220,34 @@ class Vllm(Engine):
     @classmethod
     def keeps_planned_cache(cls, flags: Mapping[str, Any]) -> bool:
         return super().keeps_planned_cache(flags) and "kv-cache-dtype" not in flags
+
+    @classmethod
+    def why_no_speculation(
+        cls, pinned: Mapping[str, Any], sampling: Sequence[Mapping[str, Any]]
+    ) -> str | None:
+        return speculation.why_not(pinned, sampling)
+
+    def why_no_trained_draft(self, config: Config) -> str | None:
+        return speculation.why_no_eagle3(config, self.release)
+
+    @classmethod
+    def own_drafter(cls, model: Checkpoint) -> Drafter | None:
+        return speculation.own_head(model)
+
+    @classmethod
+    def speculation_flag(cls, drafter: Drafter, tokens: int) -> Flag:
+        return speculation.flag_for(drafter, tokens)
+
+    @classmethod
+    def drafting_in(cls, flags: Mapping[str, Any]) -> Drafting | None:
+        return speculation.drafting_in(flags)
+
+    @classmethod
+    def speculation_bytes(cls, shape: Shape, device: Device, flags: Mapping[str, Any]) -> int:
+        return speculation.working_bytes(shape, device, flags)
+
+    @classmethod
+    def token_ms(
+        cls, deployment: Deployment, streams: float, drafter: Drafter, drafted: int
+    ) -> float | None:
+        return step_time.token_ms(deployment, streams, drafter, drafted)

@@ -18,12 +18,6 @@ SATURATED_GPU = 0.97  # a GPU that is less busy than this spends time waiting fo
 STREAM_INTERVAL = 8
 USUAL_GRAPH, LARGEST_GRAPH = 512, 2048  # tokens in a step
 LONG_REQUEST = 512
-NGRAM = {
-    "method": "ngram",
-    "num_speculative_tokens": 4,
-    "prompt_lookup_max": 4,
-    "prompt_lookup_min": 2,
-}
 
 Changes = Iterator[list[Flag]]
 
@@ -107,21 +101,12 @@ def _token_budget(deployment: Deployment, seen: Bottlenecks) -> Changes:
 
 
 def _for_few_streams(deployment: Deployment, seen: Bottlenecks) -> Changes:
-    recipe, workload = deployment.recipe, deployment.recipe.workload
     # vLLM spaces its graphs 16 tokens apart.
     step = 16 * math.ceil((deployment.input_tokens + deployment.streams - 1) / 16)
     floor = _step_floor_ms(deployment, step)
     waits = seen.ttft_ms and floor and seen.ttft_ms > 4 * floor
     if waits and (graphs := _larger_graphs(deployment, step)):
         yield graphs
-    # Stretches of text that run past their end repeat themselves, which flatters speculation.
-    own_lengths = not (workload.input_tokens or workload.output_tokens or workload.trace)
-    if own_lengths and recipe.data and not deployment.device.is_cpu:
-        why = (
-            "With few streams the GPU has room to verify guesses from the prompt. "
-            "Requests can't use min_p or logit_bias with it."
-        )
-        yield _flag("speculative-config", NGRAM, why)
 
 
 def by_plan(deployment: Deployment, toolchain: Toolchain) -> Changes:

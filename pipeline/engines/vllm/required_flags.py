@@ -1,21 +1,27 @@
 """The flags that vLLM needs for a deployment, whatever is tuned."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pipeline.engines.launch import Flag
 from pipeline.engines.tuning import Deployment
+from pipeline.engines.vllm import speculation
 from pipeline.engines.vllm.memory import binding_cap, capped_share
 
 
-def _capped_utilization(deployment: Deployment, others: Collection[str], limit: int) -> float:
+def _capped_utilization(deployment: Deployment, others: Mapping[str, Any], limit: int) -> float:
     large_graphs = "max-cudagraph-capture-size" in others
+    if deployment.shape:
+        limit -= speculation.working_bytes(deployment.shape, deployment.device, others)
     share = capped_share(deployment.shape, deployment.device, limit, large_graphs)
     return max(1, math.floor(1000 * share / deployment.device.memory_bytes)) / 1000
 
 
-def required_flags(deployment: Deployment, context: int, others: Collection[str]) -> Iterator[Flag]:
-    """`others` names the launch's tuned and pinned flags."""
+def required_flags(
+    deployment: Deployment, context: int, others: Mapping[str, Any]
+) -> Iterator[Flag]:
+    """`others` are the launch's other flags."""
     recipe, device, capacity = deployment.recipe, deployment.device, deployment.kv_tokens
     if recipe.context_length:
         why = "The recipe's context_length."
