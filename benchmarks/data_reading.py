@@ -15,8 +15,9 @@ from pathlib import Path
 import pyarrow.parquet
 
 from benchmarks.timing import measure
-from pipeline.data.corpus import BENCH_PROMPTS, split
+from pipeline.data.corpus import BENCH_PROMPTS
 from pipeline.data.reading import read_examples
+from pipeline.data.splitting import split
 
 
 def write(source: Path, count: int, folder: Path) -> list[Path]:

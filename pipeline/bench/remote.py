@@ -14,6 +14,7 @@ from pipeline.engines.dialect import Dialect
 from pipeline.engines.lookup import DEFAULT_ENGINE, ENGINES
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.findings import Finding, Rule
+from pipeline.redaction import private_parts_of_urls, remember
 
 LENGTHS_NOT_FIXED = Rule(
     "lengths-not-fixed",
@@ -54,6 +55,13 @@ class ServedModel:
 
 def served_model(url: str, model: str | None, api_key: str | None) -> ServedModel:
     """The named model, or else the server's first."""
+    remember("URL", url)
+    if api_key:
+        remember("VLLM_API_KEY", api_key)
+    if any(kind != "path" for kind, _ in private_parts_of_urls(url)):
+        raise BadInput(
+            "Leave the login and the query out of the URL, and give the key in VLLM_API_KEY."
+        )
     root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
     try:
         listed = json.loads(Endpoint(root, "", api_key).request("/v1/models", timeout=30))["data"]

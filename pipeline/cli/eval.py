@@ -6,18 +6,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from pipeline.cli.column_option import Column, columns_from
 from pipeline.cli.frame import Engine, Profile, Reply, Trust, words
 from pipeline.errors import BadInput
-
-
-def _columns(pairs: list[str]) -> dict[str, Any]:
-    named: dict[str, list[str]] = {}
-    for pair in pairs:
-        role, _, column = pair.partition("=")
-        if not column:
-            raise BadInput(f"--column is {pair!r}, and must be as in prompt=question.")
-        named.setdefault(role, []).append(column)
-    return {role: names[0] if len(names) == 1 else names for role, names in named.items()}
 
 
 def _show_score(score: float, interval: tuple[float, float] | None, detail: str) -> None:
@@ -42,9 +33,7 @@ def eval_(
     max_tokens: Annotated[
         int | None, Option(min=1, help="In an answer. Default: room for the rows' own answers.")
     ] = None,
-    column: Annotated[
-        list[str] | None, Option(help="Which column holds what, as in prompt=question. Repeatable.")
-    ] = None,
+    column: Column = None,
     answers: Annotated[
         Path | None, Option(help="Write each answer and its score to this JSON Lines file.")
     ] = None,
@@ -84,7 +73,7 @@ def eval_(
     if not data or lm_eval_args:
         raise BadInput("Give --data FILE, or else --lm-eval TASK and any --lm-eval-args.")
     result = evaluate(
-        target, data, scorer=scorer, columns=_columns(column or []), answers_file=answers, **common
+        target, data, scorer=scorer, columns=columns_from(column), answers_file=answers, **common
     )
 
     def show() -> None:

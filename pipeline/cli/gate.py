@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from pipeline.cli.bench import ProbeSeconds
-from pipeline.cli.eval import _columns
+from pipeline.cli.column_option import Column, columns_from
 from pipeline.cli.frame import Engine, Reply, Trust, words
 from pipeline.cli.registries import Release, Verify
 from pipeline.errors import BadInput
@@ -56,9 +56,7 @@ def gate(
     samples: Annotated[
         int | None, Option(min=1, help="With --data: the most rows to score.")
     ] = None,
-    column: Annotated[
-        list[str] | None, Option(help="With --data: ROLE=COLUMN, as in prompt=question.")
-    ] = None,
+    column: Column = None,
     rounds: Annotated[
         int,
         Option(
@@ -106,7 +104,7 @@ def gate(
         data=data,
         scorer=scorer,
         samples=samples,
-        columns=_columns(column or []),
+        columns=columns_from(column),
     )
     for path, mode, text in ((junit, "w", outputs.junit), (summary, "a", outputs.summary)):
         if path:

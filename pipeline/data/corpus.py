@@ -9,7 +9,6 @@ from pipeline.data.chat_request import render_request
 from pipeline.data.chat_template import TemplateFailure
 from pipeline.data.reply import Reply
 from pipeline.data.rows import Example, row_id, text_of
-from pipeline.data.splitting import split as split
 from pipeline.errors import BadInput
 from pipeline.record import Record
 
@@ -46,9 +45,6 @@ class Corpus(Record):
     general: list[Tokens] = []  # held-out general text
     from_user: bool = True
     overlap: int = 0  # held-out rows from a file of their own whose prompt is in the data too
-
-    def drift_rows(self, samples: int, length: int) -> list[Tokens]:
-        return [row.tokens[:length] for row in self.held_out[:samples]]
 
 
 def _encodable(example: Example) -> Example:

@@ -3,7 +3,6 @@
 import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -100,12 +99,16 @@ def same_json(answer: Reply, expected: Reply) -> float:
 
 
 def tool_call(answer: Reply, expected: Reply) -> float:
-    """The same calls, in any order. A call with one wrong argument does the wrong thing."""
+    """1 for the same calls in any order, and a half for the right tools with other arguments.
+
+    Arguments that are free text seldom match, and would otherwise hide the choice of tool.
+    """
     made, wanted = (
-        Counter((call.name, _canonical(call.arguments or {})) for call in reply.tool_calls)
+        sorted((call.name, _canonical(call.arguments or {})) for call in reply.tool_calls)
         for reply in (answer, expected)
     )
-    return float(made == wanted)
+    same_tools = [name for name, _ in made] == [name for name, _ in wanted]
+    return (same_tools + (made == wanted)) / 2
 
 
 def chrf(answer: Reply, expected: Reply) -> float:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pipeline.bench.remote import OPENAI_OWNERS, served_model
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.source import Origin, fetch_model
 from pipeline.engines.client import Endpoint
 from pipeline.engines.launch import MODEL, LaunchSpec
-from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
+from pipeline.engines.lookup import DEFAULT_ENGINE, ENGINES, engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import server_log, start_servers
 from pipeline.errors import EnvironmentFailure
@@ -18,7 +19,7 @@ from pipeline.registry.operations import names_a_release, release_of
 from pipeline.runtime import progress
 from pipeline.runtime.device_lock import exclusive_use
 from pipeline.runtime.hardware import this_machine
-from pipeline.search.running_server import UNKNOWN_CONTEXT, endpoint_at
+from pipeline.search.single_server import UNKNOWN_CONTEXT
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,11 @@ def eval_target(
 ) -> EvalTarget:
     """It starts nothing yet, so that bad rows are refused before a model is loaded."""
     if target.startswith(("http://", "https://")):
-        endpoint, context = endpoint_at(target, model, api_key)
+        served = served_model(target, model, api_key)
+        endpoint, context = served.endpoint, served.context or UNKNOWN_CONTEXT
+        if served.owner not in OPENAI_OWNERS:  # OpenAI refuses fields that it doesn't know
+            known = ENGINES.get(served.owner, DEFAULT_ENGINE)
+            endpoint = replace(endpoint, dialect=known.dialect)
         return EvalTarget(lambda: nullcontext(endpoint), context)
 
     machine, data = this_machine(), None

@@ -104,7 +104,7 @@ def evaluate(
     scorer: str = "auto",
     samples: int | None = None,
     max_tokens: int | None = None,
-    columns: Mapping[str, Any] | None = None,
+    columns: Columns | Mapping[str, Any] | None = None,
     answers_file: str | Path | None = None,
     model: str | None = None,
     api_key: str | None = None,

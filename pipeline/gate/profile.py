@@ -150,7 +150,7 @@ class ProfileGate:
         if self.profile.workload.has_slo:
             slo = self.profile.workload.slo
             checks.append(measured_slo(slo, new, rounds) if self.live else recorded_slo(slo, new))
-        return checks + drift_failures(drift, served)
+        return checks + drift_failures(drift, served, self.profile.quality)
 
     def speed_notes(self, results: Sequence[Measurement]) -> list[str]:
         change = self._length_change(results)

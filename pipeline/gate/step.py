@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pipeline.data.reading import refuse_bad_data
 from pipeline.errors import BadInput, Rejected
@@ -49,7 +50,7 @@ def _user_data(
     data: str | Path | None,
     scorer: str | None,
     samples: int | None,
-    columns: Mapping[str, str | Sequence[str]] | None,
+    columns: Columns | Mapping[str, Any] | None,
     measure: bool,
 ) -> UserData | None:
     """Checks the data and its options before any weights are fetched."""
@@ -94,7 +95,7 @@ def gate(
     data: str | Path | None = None,
     scorer: str | None = None,
     samples: int | None = None,
-    columns: Mapping[str, str | Sequence[str]] | None = None,
+    columns: Columns | Mapping[str, Any] | None = None,
 ) -> Gate:
     """Pass or fail a release on its limits, its baseline, and its own SLO and drift.
 
@@ -171,7 +172,7 @@ def gate(
         notes += judged.notes
         notes += [f"{own.name}: {note}" for note in task.notes + judge.speed_notes(judged.results)]
         if not limits.keys() & DRIFT:
-            notes += [f"{own.name}: {note}" for note in drift_notes(own.served_drift)]
+            notes += [f"{own.name}: {note}" for note in drift_notes(own.served_drift, own.quality)]
 
     # The wrong baseline is bad input, but must not hide what is wrong with the release itself.
     if unsuitable and overall(checks) != "fail":

@@ -290,8 +290,8 @@ class Workload(Section):
     input_tokens: PositiveInt | None = None
     """The length of each prompt. By default, the prompts in the data are sent as they are."""
     output_tokens: Annotated[int, Field(ge=2)] | None = None
-    """The length of each answer. The default is that of the answer in the data, or 128 if there is
-    none."""
+    """A fixed length for each answer. By default, probes send your own requests to the chat
+    endpoint, and answers end where the model ends them."""
     prefix_tokens: NonNegativeInt = 0
     """How many of the `input_tokens` are the same in all prompts, as a system prompt is."""
     trace: str | None = None

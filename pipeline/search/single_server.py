@@ -37,7 +37,6 @@ from pipeline.manifest import Release
 from pipeline.manifest.serve import launch_of
 from pipeline.recipe import Tuning, Workload
 from pipeline.record import Record
-from pipeline.redaction import private_parts_of_urls, remember
 from pipeline.runtime import progress
 from pipeline.runtime.device_lock import exclusive_use
 from pipeline.runtime.hardware import this_machine
@@ -131,13 +130,6 @@ def bench_url(
     model: str | None = None,
     api_key: str | None = None,
 ) -> Benchmark:
-    remember("URL", url)
-    if api_key:
-        remember("VLLM_API_KEY", api_key)
-    if any(kind != "path" for kind, _ in private_parts_of_urls(url)):
-        raise BadInput(
-            "Leave the login and the query out of the URL, and give the key in VLLM_API_KEY."
-        )
     served = served_model(url, model, api_key)
     folder = fetch_model(tokenizer, weights=False).folder if tokenizer else None
     agreed = negotiate(served, _requests(workload, data, folder, served.context or UNKNOWN_CONTEXT))

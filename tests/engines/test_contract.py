@@ -25,13 +25,11 @@ OWN_OPTIONS = {"trust-remote-code"}  # tuneship's option of the same name
 ALLOWED = {
     # `bench URL` reads its key from this variable, and says so.
     "cli/bench.py": {"VLLM_API_KEY"},
-    "search/single_server.py": {"VLLM_API_KEY"},
+    "cli/eval.py": {"VLLM_API_KEY"},
+    "bench/remote.py": {"VLLM_API_KEY"},
     # A recipe is checked before an engine is chosen, and may not set what tuneship sets.
     "recipe/schema.py": {"served-model-name"},
     "flows/server.py": {"log-level"},  # uvicorn's option of the same name
-    # These two have yet to ask the engine: for its `limit_flags`, and its `fixed_length_fields`.
-    "gate/comparable.py": {"max-model-len", "gpu-memory-utilization"},
-    "bench/load.py": {"ignore_eos"},
 }
 
 

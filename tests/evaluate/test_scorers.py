@@ -58,10 +58,11 @@ def calls(*arguments):
     return Reply(tool_calls=[ToolCall(name="weather", arguments=one) for one in arguments])
 
 
-def test_tool_calls_match_in_any_order_and_only_whole():
+def test_tool_calls_match_in_any_order_and_the_right_tool_is_half():
     oslo, rome, score = {"city": "Oslo", "days": 2}, {"city": "Rome"}, SCORERS["tool-call"]
     assert score(calls(rome, {"days": 2.0, "city": "Oslo"}), calls(oslo, rome)) == 1
     assert score(calls(oslo), calls(oslo, rome)) == score(calls(rome, rome), calls(rome)) == 0
+    assert score(calls(oslo), calls(rome)) == 0.5
     assert score(Reply(content="Hello"), Reply(content="Hi")) == 1
     assert score(calls(rome), Reply(content="Hi")) == 0
 
