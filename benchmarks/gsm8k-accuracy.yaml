@@ -5,3 +5,5 @@ base: HuggingFaceTB/SmolLM2-1.7B-Instruct
 candidates: [bf16, fp8, int8, awq, gptq]
 # The drift gate is opened wide, so that every plain artifact reaches the engine and is scored.
 quality: {max_kl: 2, min_top1: 0.5, min_retention: null, repair: false}
+workload: {sampling: {temperature: 0}}
+speculation: off

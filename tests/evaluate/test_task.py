@@ -141,7 +141,7 @@ def test_tool_calls_are_decoded_and_scored_under_any_scorer(server):
     expected = Reply(tool_calls=[ToolCall(name="find", arguments={"id": 1})])
     for scorer in ("auto", "exact"):
         task = task_of(row('{"id":1}', expected), row('{"id":', expected), scorer=scorer)
-        assert task.row_scores(task.evaluator.evaluate(server.endpoint)) == [1, 0]
+        assert task.row_scores(task.evaluator.evaluate(server.endpoint)) == [1, 0.5]
 
 
 def test_changed_answers_start_with_the_lost_ones():
