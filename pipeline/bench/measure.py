@@ -17,6 +17,7 @@ from pipeline.recipe import Tuning, Workload
 __all__ = ["UNITS", "Benchmarker", "Measurement", "streams_for", "warm_up"]
 
 ROUNDS_PER_SEED = 1000  # so that neighbouring seeds share no round's arrivals
+ONE_STREAM_REQUESTS = 10
 
 
 def streams_for(workload: Workload, cpu: bool) -> int:
@@ -97,9 +98,16 @@ class Benchmarker:
             curve=[figures],
         )
 
-    def lighter_loads(self) -> list[Figures]:
-        """One stream, and a quarter of the streams: the start of the latency curve."""
-        counts = sorted({1, max(1, self.streams // 4)} - {self.streams})
+    def other_loads(self, counts: Sequence[int], measured: Measurement) -> list[Figures]:
+        """One short probe with each number of streams. `measured` is the workload's own load."""
+        alone = self.probe_s / 2
+        if request_kind(self._prober.requests) == "chat" and measured.figures.end_to_end:
+            # Answers differ, so one stream needs several of them for a steady figure.
+            wanted = ONE_STREAM_REQUESTS * measured.figures.end_to_end.mean / 1000
+            alone = min(max(alone, wanted), 2 * self.probe_s)
         return [
-            self._prober.figures(self._prober.send(self.probe_s / 2, streams=n)) for n in counts
+            self._prober.figures(
+                self._prober.send(alone if n == 1 else self.probe_s / 2, streams=n)
+            )
+            for n in counts
         ]

@@ -22,9 +22,10 @@ HEADLINES = {
 def headline(report: RunReport) -> str:
     winner = report.winner
     if report.race and report.race.winner and (trial := report.race.winner.trial).tuned:
-        winner = (
-            f"{trial.candidate} with {len(trial.tuned)} tuned flag{'s' * (len(trial.tuned) > 1)}"
-        )
+        parts = ["speculative decoding"] if report.race.speculation else []
+        if flags := len(trial.tuned) - len(parts):
+            parts.append(f"{flags} tuned {'flags' if flags > 1 else 'flag'}")
+        winner = f"{trial.candidate} with {' and '.join(parts)}"
     return HEADLINES[report.status].format(winner=winner, target=report.target)
 
 

@@ -18,6 +18,7 @@ from pipeline.runtime.files import digest_of
 from pipeline.search.confirmation import Standings
 from pipeline.search.context import SearchContext
 from pipeline.search.launches import flags_of, launch_key, launch_of, plan_of
+from pipeline.search.payoff import draft_findings, payoff_of
 from pipeline.search.results import BASELINE, Phase, Race, SearchRound, Trial, TrialResult
 from pipeline.search.rounds import RoundPlan, run_trials
 from pipeline.search.rules import BUSY, SLOWER_ALONE, bottleneck_findings
@@ -128,6 +129,7 @@ def _findings(standings: Standings, winner: TrialResult | None) -> Iterator[Find
                 as_planned = engine.keeps_planned_cache(chosen | context.recipe.engine.flags)
                 planned = plan_of(context, one.trial)
                 yield from audit(one.trial.label, planned, one.startup, own_cache and as_planned)
+    yield from draft_findings(standings)
     for one in standings.finalists:
         if one.measured and (one == winner or one.measured.figures.client_bound):
             yield from bottleneck_findings(one.trial.label, one.measured)
@@ -151,6 +153,7 @@ def _concluded(context: SearchContext, rounds: list[SearchRound]) -> Race:
         rounds=rounds,
         finalists=standings.finalists,
         baseline=baseline.measured if baseline else None,
+        speculation=payoff_of(standings, winner.trial) if winner else None,
         findings=list(findings.values()),
     )
     if not winner:

@@ -124,6 +124,28 @@ class SearchRound(_Aliased):
         return next((one for one in self.results if one.trial == trial), None)
 
 
+class LoadGain(Record):
+    """Output tokens a second at one load: the winner's, and the same launch's with no draft."""
+
+    streams: int
+    with_draft: float
+    without_draft: float
+
+    @property
+    def gain(self) -> float:
+        return self.with_draft / self.without_draft
+
+
+class Payoff(Record):
+    """What speculative decoding does for the winner."""
+
+    method: str
+    drafted_tokens: int
+    acceptance_length: float | None = None  # these two at the workload's load
+    acceptance_by_position: list[float] = []
+    loads: list[LoadGain] = []
+
+
 class Race(_Aliased):
     rounds: list[SearchRound] = Field(
         validation_alias=AliasChoices("rounds", "heats"), serialization_alias="heats"
@@ -133,6 +155,7 @@ class Race(_Aliased):
     flags: list[Flag] = []  # these and env as they are published, with secrets withheld
     env: dict[str, str] = {}
     baseline: Measurement | None = None  # from the same starts as the winner
+    speculation: Payoff | None = None  # None: the winner doesn't speculate
     why: str = ""  # empty until the race has ended
     findings: list[Finding] = []
 

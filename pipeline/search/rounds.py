@@ -15,6 +15,7 @@ from pipeline.errors import EnvironmentFailure
 from pipeline.runtime import host, progress
 from pipeline.runtime.hardware import GIB, free_bytes
 from pipeline.search.context import SearchContext
+from pipeline.search.curve import curve_streams
 from pipeline.search.evaluations import with_quality
 from pipeline.search.launches import launch_of, shared_bytes
 from pipeline.search.ranking import contenders
@@ -30,7 +31,7 @@ class RoundPlan:
     phase: Phase
     trials: Sequence[Trial]
     seed: int = 0  # for the requests, which are the same for all of its trials
-    with_curve: bool = False  # also measure lighter loads
+    with_curve: bool = False  # also measure other loads
     expected: Sequence[Measurement | None] = ()  # each trial's last one, to start a search from
 
 
@@ -108,9 +109,13 @@ class _RunningTrial:
             measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
         )
 
-    def add_curve(self) -> Turns[None]:
+    def add_curve(self, trials: Sequence[Trial]) -> Turns[None]:
         assert self.result.measured
-        curve = [*self.benchmarker.lighter_loads(), *self.result.measured.curve]
+        counts = curve_streams(self.context, self.result, trials)
+        others = self.benchmarker.other_loads(counts, self.result.measured)
+        curve = sorted(
+            [*others, *self.result.measured.curve], key=lambda one: one.streams or math.inf
+        )
         self._record(measured=self.result.measured.model_copy(update={"curve": curve}))
         yield
 
@@ -161,7 +166,7 @@ def _probe(
         order.reverse()  # so that a trend in the machine's speed favours none
     if plan.with_curve:
         measured = [one for one in running if one.result.measured]
-        _in_turns(measured, "measuring lighter loads", _RunningTrial.add_curve)
+        _in_turns(measured, "measuring other loads", lambda one: one.add_curve(plan.trials))
 
 
 def run_trials(

@@ -36,7 +36,21 @@ SLOWER_ALONE = Rule(
     "much slower than those that it won with.",
     "Look for other work on the host, and run again with --fresh.",
 )
-RULES = [BUSY, THROTTLED, CLIENT_BOUND, HOST_BOUND, SLOWER_ALONE]
+DRAFT_FAILED = Rule(
+    "speculation-failed",
+    "warning",
+    "A server with speculative decoding did not start, or stopped answering. The race went on "
+    "without it.",
+    "The server's log has the cause. A draft that you named must be made for this model.",
+)
+DRAFT_UNUSED = Rule(
+    "speculation-lost",
+    "info",
+    "Checking a draft's guesses takes arithmetic, so it pays only if enough of them are right and "
+    "the GPU has room. Here the winner does without.",
+    "Train for longer with speculation.budget_s, or save that time with `speculation: off`.",
+)
+RULES = [BUSY, THROTTLED, CLIENT_BOUND, HOST_BOUND, SLOWER_ALONE, DRAFT_FAILED, DRAFT_UNUSED]
 
 
 def is_host_bound(measured: Measurement) -> bool:

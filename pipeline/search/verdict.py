@@ -6,6 +6,8 @@ from pipeline.bench.measure import Measurement
 from pipeline.evaluate.comparison import describe
 from pipeline.search.confirmation import Standings
 from pipeline.search.context import SearchContext
+from pipeline.search.drafters import speculation_flags
+from pipeline.search.payoff import payoff_of, payoff_sentences
 from pipeline.search.ranking import LEAST_GAIN
 from pipeline.search.results import Trial, TrialResult
 from pipeline.search.rules import is_host_bound
@@ -79,6 +81,9 @@ def why_it_won(standings: Standings, winner: Trial) -> str:
     sentences += [
         text for one in standings.finalists if one.trial == winner for text in _quality(one)
     ]
+    if payoff := payoff_of(standings, winner):
+        sentences += [flag.reason for flag in speculation_flags(standings.context, winner)]
+        sentences += payoff_sentences(payoff)
     sentences += _length_notes(standings.finalists)
     sentences += [
         f"{one.trial.label} dropped out in confirmation: {one.problem}."

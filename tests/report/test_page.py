@@ -7,7 +7,7 @@ from pipeline.report import CandidateReport, RunReport, write_report
 from pipeline.report.page import headline, reasons
 from pipeline.report.table import legend, result_table
 from pipeline.search import Race
-from pipeline.search.results import SearchRound
+from pipeline.search.results import LoadGain, Payoff, SearchRound
 from tests.trial_results import trial_result
 
 CACHE = {"kv-cache-dtype": "fp8"}
@@ -68,3 +68,17 @@ def test_the_verdict_gives_the_gain_on_unquantized_weights(report):
     )
     assert "misses the SLO" in reasons(report(trial_result("bf16", 0, meets_slo=False), winner))[1]
     assert reasons(report(plain := trial_result("bf16", 6000), plain)) == ["It led."]
+
+
+def test_speculation_shows_its_acceptance_and_its_gain_at_each_load(report, tmp_path):
+    winner = trial_result("fp8", 5600, tuned=CACHE)
+    run = report(trial_result("bf16", 4000), winner)
+    loads = [LoadGain(streams=256, with_draft=900, without_draft=1000)]
+    payoff = Payoff(
+        method="eagle3", drafted_tokens=2, acceptance_by_position=[0.81, 0.57], loads=loads
+    )
+    run = run.model_copy(update={"race": run.race.model_copy(update={"speculation": payoff})})
+    write_report(run)
+    page = (tmp_path / "report.html").read_text()
+    assert headline(run) == "fp8 with speculative decoding won and is published"
+    assert "<td>2</td><td>57%</td>" in page and "<td>256</td>" in page and "0.90</td>" in page
