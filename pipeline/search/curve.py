@@ -14,9 +14,7 @@ def curve_streams(
 ) -> list[int]:
     """Lighter loads, and heavier ones where they show if speculation among `trials` still pays."""
     streams, own = context.streams, result.measured and result.measured.figures.streams
-    counts = {1, FEW if streams > FEW else 1, streams // 4 if streams > MANY else 1}
-    if streams <= FEW:
-        counts.add(max(1, streams // 4))
+    counts = {1, FEW} if FEW < streams <= MANY else {1, min(FEW, streams // 4), streams // 4} - {0}
     drafted = [one for one in trials if drafting_of(context, one)]
     compared = [BASELINE, *drafted, *(without_speculation(context, one) for one in drafted)]
     if not drafted or result.trial not in compared:
