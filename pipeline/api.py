@@ -1,6 +1,7 @@
 """The Python interface. What is named here keeps working in later releases."""
 
 from pipeline.checks import check
+from pipeline.draft.step import draft
 from pipeline.errors import BadInput, EnvironmentFailure, Inconclusive, Rejected, TuneshipError
 from pipeline.evaluate.drift import drift
 from pipeline.explain import explain
@@ -33,6 +34,7 @@ __all__ = [
     "bench_url",
     "check",
     "deploy",
+    "draft",
     "drift",
     "evaluate",
     "explain",

@@ -89,3 +89,14 @@ def without_overlap(own: Sequence[Example], held: Sequence[Example]) -> tuple[li
         if not shared:
             rest.append(example)
     return rest, sum(key in found for key in asked)
+
+
+def divide(
+    own: Sequence[Example], evaluation_rows: Sequence[Example] | None, held_out: int, seed: int
+) -> tuple[list[Example], list[Example], int]:
+    """The rows that may be learned from, those that judge, and how many prompts both files hold."""
+    if not evaluation_rows:
+        return *split(own, held_out, seed), 0
+    held = by_content(evaluation_rows)[:held_out]
+    rest, overlap = without_overlap(own, held)
+    return rest, held, overlap

@@ -49,7 +49,7 @@ class Batch:
 def similar_groups(
     rows: Sequence[AnsweredPrompt], max_tokens: int
 ) -> Iterator[list[AnsweredPrompt]]:
-    """Groups of at most `max_tokens`, padding included, whose prompts and answers are alike long."""
+    """Groups of at most `max_tokens`, padding included, with rows of similar lengths."""
     by_answer = sorted(rows, key=lambda row: len(row.answer))
     for at in range(0, len(by_answer), SIMILAR_ANSWERS):
         similar = by_answer[at : at + SIMILAR_ANSWERS]

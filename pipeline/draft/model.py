@@ -42,8 +42,6 @@ def _new_config(model: Model, vocabulary: int) -> Any:
     """One layer with the served model's attention, and a narrow MLP."""
     text = model.config.get_text_config()
     hidden, heads, depth = text.hidden_size, text.num_attention_heads, text.num_hidden_layers
-    if depth < 3:
-        raise BadInput(f"A draft reads three layers of the model, and this one has {depth}.")
     theta = (getattr(text, "rope_parameters", None) or {}).get("rope_theta", USUAL_ROPE_THETA)
     layer = LlamaConfig(
         vocab_size=model.get_input_embeddings().num_embeddings,
@@ -101,7 +99,7 @@ def new_draft(model: Model, rows: Sequence[AnsweredPrompt], device: torch.device
 
 
 def load_draft(folder: Path, model: Model, device: torch.device) -> Draft:
-    """An earlier draft, to train further. `refuse_unfit_draft` has checked it."""
+    """An earlier draft, to train further. `refuse_unfit_start` has checked it."""
     config = Eagle3SpeculatorConfig.from_dict(read_json(folder / CONFIG))
     config.speculators_config.verifier.name_or_path = None
     fresh = _new_config(model, config.draft_vocab_size).eagle_aux_hidden_state_layer_ids

@@ -34,7 +34,7 @@ def _autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 def _memory_plan(model: Model, draft: Draft, compute: Compute) -> tuple[int, int, torch.device]:
-    """Moves the served model to the draft's device. Gives a batch's tokens, and the buffer's room."""
+    """Moves the served model to the GPU. Gives a batch's tokens, and the buffer's room."""
     device, in_main_memory = draft.lm_head.weight.device, min(BUFFER_BYTES, host.free_memory() // 4)
     if device.type == "cpu":
         return CPU_BATCH_TOKENS, in_main_memory, device
@@ -47,7 +47,7 @@ def _memory_plan(model: Model, draft: Draft, compute: Compute) -> tuple[int, int
         short = (LEAST_BATCH_TOKENS * per_token - left) / GIB
         raise EnvironmentFailure(
             f"The unquantized model and the draft's training need {short:.1f} GiB more than the "
-            "GPU has. Run `tuneship draft` on a larger one, and name its output in speculation.draft."
+            "GPU has. Run `tuneship draft` on a larger one, and name it in speculation.draft."
         )
     model.to(device)
     if left - 2 * tokens * per_token > BUFFER_BYTES:

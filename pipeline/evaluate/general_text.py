@@ -19,7 +19,7 @@ from pipeline.data.corpus import (
 )
 from pipeline.data.reading import read_examples
 from pipeline.data.rows import Example
-from pipeline.data.splitting import by_content, split, without_overlap
+from pipeline.data.splitting import divide, split
 from pipeline.errors import BadInput
 from pipeline.recipe import Calibration, Quality
 from pipeline.record import Record
@@ -111,10 +111,9 @@ def build_corpus(
     rest, held = general_rest, general_held
     mixed_in: list[Tokens] = []
     count, overlap = max(quality.samples, held_out), 0
-    if evaluation_rows:
-        held = by_content(evaluation_rows)[:count]
-        if own:
-            rest, overlap = without_overlap(own, held)
+    if evaluation_rows or own:
+        unjudged, held, overlap = divide(own or [], evaluation_rows, count, calibration.seed)
+        rest = unjudged if own else rest
         if not rest:  # every prompt is shared, so only general text is left to calibrate on
             rest, general_rest = general_rest, []
         if not rest and own:
@@ -122,8 +121,6 @@ def build_corpus(
                 "Every prompt in the data is in the evaluation data too, so no row is left to "
                 "calibrate on. Remove `evaluation.data`, and rows are held out from the data."
             )
-    elif own:
-        rest, held = split(own, count, calibration.seed)
     if own and general_rest:
         wanted = round(calibration.samples * calibration.general_share)
         mixed_in = windows(tokens(general_rest), wanted, length)

@@ -1,6 +1,7 @@
 """One target's run as a graph of tasks: prepare the tuned model, build the candidates, race."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from prefect.futures import PrefectFuture
@@ -15,6 +16,7 @@ from pipeline.report import CandidateReport
 from pipeline.runtime import progress
 from pipeline.steps.candidate import BuiltCandidate, CandidateInputs, survivors
 from pipeline.steps.check import check_merged
+from pipeline.steps.draft import draft_for, refuse_unfit_drafts
 from pipeline.steps.drift import measure_candidate
 from pipeline.steps.drift_gate import gate_candidate
 from pipeline.steps.find_engine import find_engine
@@ -42,6 +44,7 @@ def _preflight(run: Run) -> tuple[Inputs, Engine]:
     engine = call(f"find {DEFAULT_ENGINE.title}", find_engine, run)
     inputs = reading.result()
     refuse_long_workload(run, inputs, engine)
+    refuse_unfit_drafts(run, inputs.base_files.config)
     if run.target.is_here:
         call("check the release's size", check_registries, run, inputs)
     return inputs, engine
@@ -110,4 +113,6 @@ def single_target(run: Run, fresh: bool) -> Release | None:
         return None
 
     context = search_context(run, engine, built, requests, reference, task, fresh)
+    context = replace(context, draft=call("draft", draft_for, run, inputs, tuned, context))
+    run.children.dismiss_waiting()
     return release_winner(run, inputs, context, call("race", run_race, run, context), built)

@@ -2,6 +2,7 @@
 
 from pipeline import checks, explain, quantize, search
 from pipeline.bench import remote
+from pipeline.draft import rules as draft_rules
 from pipeline.evaluate import accuracy_rules, task
 from pipeline.evaluate import drift_results as results
 from pipeline.findings import Rule
@@ -15,6 +16,7 @@ GROUPS = {
     "Quantizing": quantize.RULES,
     "Drift": results.RULES,
     "Accuracy": [*accuracy_rules.RULES, *task.RULES],
+    "Draft models": draft_rules.RULES,
     "The plan against the server": audit.RULES,
     "Measuring": [*search.RULES, *remote.RULES, *single_server.RULES],
     "Launch commands": explain.RULES,

@@ -6,10 +6,16 @@ from pipeline.data.corpus import BENCH_PROMPTS, Corpus
 from pipeline.evaluate.drift_results import NO_USER_DATA
 from pipeline.evaluate.general_text import GeneralText, build_corpus
 from pipeline.evaluate.task import default_samples
+from pipeline.recipe import Recipe
 from pipeline.runtime.files import digest_of
 from pipeline.steps.check import CheckedModel
 from pipeline.steps.read_inputs import Inputs
 from pipeline.steps.run import Run
+
+
+def held_out_count(recipe: Recipe) -> int:
+    """The same on any device, so that another target changes no calibration and no artifact."""
+    return max(BENCH_PROMPTS, recipe.quality.samples, default_samples(recipe.evaluation, cpu=False))
 
 
 def split_data(
@@ -17,8 +23,7 @@ def split_data(
 ) -> Corpus:
     recipe, quality = run.recipe, run.recipe.quality
     general = sampled.examples if sampled else inputs.general
-    # As many on any device, so that another target changes no calibration and no artifact.
-    held_out = max(BENCH_PROMPTS, default_samples(recipe.evaluation, cpu=False))
+    held_out = held_out_count(recipe)
     if not inputs.examples and not inputs.evaluation_rows:
         run.note([NO_USER_DATA.found("The recipe names no data.")])
 

@@ -1,0 +1,129 @@
+"""Making a draft: the model's answers, and then training. Importing this loads no torch."""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.folder import Checkpoint
+from pipeline.checkpoint.source import fetch_model
+from pipeline.checkpoint.tokenizer import load_tokenizer, stop_ids
+from pipeline.data.reading import read_examples
+from pipeline.data.rows import Example
+from pipeline.draft.answers import Answerer
+from pipeline.draft.folder import refuse_unfit_start
+from pipeline.draft.prompts import draft_prompts
+from pipeline.draft.results import DraftText, TrainedDraft
+from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.lookup import DEFAULT_ENGINE
+from pipeline.engines.protocol import Engine
+from pipeline.engines.server import server_log, start_servers
+from pipeline.errors import BadInput, EnvironmentFailure
+from pipeline.recipe import Columns, Speculation, Workload, validated
+from pipeline.runtime import progress
+from pipeline.runtime.device_lock import exclusive_use
+from pipeline.runtime.files import new_folder
+from pipeline.runtime.hardware import Device, this_machine
+
+ANSWERING_SHARE = 0.25  # of the budget, once the server is up
+GPU_CONCURRENCY, CPU_CONCURRENCY = 512, 16
+LONGEST_PROMPT = 4096
+LEAST_LAYERS, LEAST_PROMPTS = 3, 4
+
+
+def refuse_unfit_inputs(model: Checkpoint, examples: Sequence[Example], tokenizer: Any) -> None:
+    if (depth := model.config.get("num_hidden_layers", 0)) < LEAST_LAYERS:
+        raise BadInput(f"A draft reads {LEAST_LAYERS} layers of the model, and it has {depth}.")
+    chats = sum(bool(example.messages) for example in examples)
+    if chats < LEAST_PROMPTS or not tokenizer.chat_template:
+        raise BadInput(
+            "A draft learns from answers to chat requests. It needs a model with a chat template "
+            f"and at least {LEAST_PROMPTS} requests that are not held out, and there are {chats}."
+        )
+
+
+def collect_answers(
+    engine: Engine,
+    launch: LaunchSpec,
+    device: Device,
+    examples: Sequence[Example],
+    sampling: Mapping[str, Any],
+    budget_s: float,
+    log: Path,
+    trust_remote_code: bool = False,
+) -> DraftText:
+    """Start the model in the engine, and have it answer for its share of `budget_s`."""
+    model = Checkpoint(launch.model)
+    tokenizer = load_tokenizer(launch.model, trust_remote_code)
+    refuse_unfit_inputs(model, examples, tokenizer)
+    context = engine.context_length(model.config, launch.flags, None)
+    special = {*stop_ids(model, tokenizer), *tokenizer.all_special_ids}
+    quick = launch.with_flags(engine.batch_job_flags(trust_remote_code))
+    with exclusive_use(device), ThreadPoolExecutor(1) as pool:
+        started, longest = time.monotonic(), min(LONGEST_PROMPT, context * 3 // 4)
+        rendering = pool.submit(draft_prompts, examples, tokenizer, longest)
+        with start_servers([(engine, quick, log)]) as (server,):
+            concurrency = CPU_CONCURRENCY if device.is_cpu else GPU_CONCURRENCY
+            context = server.startup.context or context
+            answerer = Answerer(server.endpoint, context, sampling, special, concurrency)
+            try:
+                text = answerer.answer(rendering.result(), ANSWERING_SHARE * budget_s)
+            except EnvironmentFailure as error:
+                raise server.explain(error) from None
+    return text.model_copy(update={"seconds": time.monotonic() - started})
+
+
+def train_into(
+    model: Path, text: DraftText, budget_s: float, out: Path, compute: Compute, start: Path | None
+) -> TrainedDraft:
+    """Train for what the answers left of `budget_s`, and at least for a third of it."""
+    started = time.monotonic()
+    from pipeline.draft.train import train_draft
+
+    text = text.model_copy(update={"seconds": text.seconds + time.monotonic() - started})
+    seconds = max(budget_s - text.seconds, budget_s / 3)
+    return train_draft(model, text, seconds, out, compute, start)
+
+
+def draft(
+    model: str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    budget_s: float = Speculation().budget_s,
+    start_from: str | Path | None = None,
+    sampling: Mapping[str, float] | None = None,
+    columns: Columns | None = None,
+    engine: Sequence[str] | None = None,
+    trust_remote_code: bool = False,
+) -> TrainedDraft:
+    """Train an EAGLE-3 draft for `model` on its own answers to the prompts in `data`."""
+    validated(Speculation, {"budget_s": budget_s}, "The budget")
+    sampling = validated(Workload, {"sampling": dict(sampling or {})}, "The sampling").sampling
+    examples, folder = read_examples(data, columns), fetch_model(model).folder
+    start = fetch_model(start_from).folder if start_from else None
+    if start:
+        refuse_unfit_start(start, Checkpoint(folder).config)
+    refuse_unfit_inputs(Checkpoint(folder), examples, load_tokenizer(folder, trust_remote_code))
+    with new_folder(Path(out)) as written:
+        machine = this_machine()
+        found = DEFAULT_ENGINE.find(engine, machine)
+        flags = {flag.name: flag.value for flag in found.default_flags(machine.device)}
+        env = found.launch_env(machine.device, {}, None)
+        launch = LaunchSpec(found.name, "model", {MODEL: folder}, flags, env)
+        with progress.stage("answer the prompts"):
+            text = collect_answers(
+                found,
+                launch,
+                machine.device,
+                examples,
+                sampling,
+                budget_s,
+                server_log("draft"),
+                trust_remote_code,
+            )
+        with progress.stage("train the draft"):
+            compute = Compute(trust_remote_code=trust_remote_code)
+            return train_into(folder, text, budget_s, written, compute, start)
