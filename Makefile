@@ -5,11 +5,11 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt excludes.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--constraint constraints.txt --editable '.[dev]'
+		--constraint constraints.txt --excludes excludes.txt --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -37,7 +37,8 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/pip install --quiet --no-compile --constraint constraints.txt torch
 	$(BIN)/python scripts/lower_bounds.py > .venv-oldest/constraints.txt
 	$(BIN)/uv pip install --quiet --python .venv-oldest/bin/python \
-		--constraint .venv-oldest/constraints.txt --editable '.[mlflow,oci,sign]' pytest
+		--constraint .venv-oldest/constraints.txt --excludes excludes.txt \
+		--editable '.[mlflow,oci,sign]' pytest
 	ln -sf ../../$(BIN)/mlflow .venv-oldest/bin/mlflow
 	touch $@
 
