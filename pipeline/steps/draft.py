@@ -93,7 +93,7 @@ def _answers(
             engine, launch, device, examples, *settings, log, recipe.trust_remote_code
         )
 
-    key = [candidate.digest, digest_of([one.digest for one in examples]), settings]
+    key = [candidate.digest, digest_of([one.digest.hex() for one in examples]), settings]
     return run.step(
         "answer the draft's prompts", key, DraftText, answer, memory_for(tuned.files, 1)
     )
