@@ -48,6 +48,6 @@ def test_a_retrain_that_picks_the_wrong_tool_is_not_promoted(good, agent, prefec
     tuneship("run", "recipe.yaml", "--set", "adapters=[bad]", cwd=agent, env=prefect)
     words = ["agent@v2", "--baseline", "agent@production", "--promote", "production", "--json"]
     checks = tuneship("gate", *words, cwd=agent, code=1).json["checks"]
-    assert [one["outcome"] for one in checks if one["metric"] == "accuracy"] == ["fail"]
+    assert [one["outcome"] for one in checks if "accuracy" in one["name"]] == ["fail"]
     served = tuneship("pull", "agent@production", "--out", agent / "pulled", "--json", cwd=agent)
     assert Path(served.json["manifest"]).read_text() == Path(good["manifest"]).read_text()
