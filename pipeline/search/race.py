@@ -38,6 +38,10 @@ class _NotCacheable(Exception):
         self.done = done
 
 
+def _accepts_busy_device(context: SearchContext) -> bool:
+    return BUSY.name in context.recipe.ignore
+
+
 def _measure_round(context: SearchContext, plan: RoundPlan) -> SearchRound:
     throttle = Throttle()
     with exclusive_use(context.machine.device) as others:
@@ -55,7 +59,8 @@ def _measure_round(context: SearchContext, plan: RoundPlan) -> SearchRound:
         shared=shared,
         findings=[*busy, *throttle.findings],
     )
-    if done.findings or any(one.failure for one in results):
+    disturbed = throttle.findings or (busy and not _accepts_busy_device(context))
+    if disturbed or any(one.failure for one in results):
         raise _NotCacheable(done)
     return done
 
@@ -71,6 +76,7 @@ def run_round(context: SearchContext, plan: RoundPlan) -> SearchRound:
     probes = [recipe.tuning.probe_s, recipe.tuning.rounds, plan.seed, plan.with_curve]
     key = [plan.name, trials, load, probes, recipe.quality, digest_of(context.reference)]
     key += [recipe.evaluation.max_drop, context.task and context.task.cache_key()]
+    key.append(_accepts_busy_device(context))  # so that such figures reach no other recipe
     key.append(code_digest(type(context.engine)))  # the store adds the code of `measure`
 
     def measure(_: Path) -> SearchRound:

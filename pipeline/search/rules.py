@@ -13,7 +13,8 @@ BUSY = Rule(
     "device-busy",
     "warning",
     "Other work on the device slows every candidate, and not evenly.",
-    "Stop it, and run again. Figures from a busy device are not cached.",
+    "Stop it, and run again. Figures from a busy device are not cached, unless the recipe "
+    "accepts them with `ignore: [device-busy]`.",
 )
 CLIENT_BOUND = Rule(
     "client-bound",

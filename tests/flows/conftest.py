@@ -25,6 +25,7 @@ RECIPE = {
     "workload": {"objective": "throughput", "output_tokens": 8},
     "target": {"gpu": "cpu"},
     "tuning": {"flags": False, "probe_s": 0.3, "rounds": 2, "starts": 1},
+    "ignore": ["device-busy"],  # so that rounds are cached on a machine that has other work
 }
 
 

@@ -51,7 +51,7 @@ def engine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def new_context(engine, tmp_path):
-    def make(names=("bf16", "awq"), fresh=False, workload=None, **tuning):
+    def make(names=("bf16", "awq"), fresh=False, workload=None, ignore=(), **tuning):
         tuning = {"probe_s": 0.1, "rounds": 2, "starts": 1} | tuning
         keys = {"tuning": tuning, "workload": {"concurrency": 2} | (workload or {})}
         candidates = {}
@@ -61,7 +61,7 @@ def new_context(engine, tmp_path):
             plan = plan_for(Checkpoint(folder).config, Setup(local_cpu(), "0.32.0"), ["bf16"])
             candidates[name] = Candidate(name, folder, name, plan.candidates[0], kl=0.01 * order)
         return SearchContext(
-            recipe=load_recipe({"name": "bot", "base": "acme/base", **keys}),
+            recipe=load_recipe({"name": "bot", "base": "acme/base", "ignore": ignore, **keys}),
             engine=Vllm(command=(engine.command,), version=VERSION, origin="named"),
             machine=Machine(device=local_cpu()),
             candidates=candidates,
@@ -136,6 +136,14 @@ def test_a_round_on_a_busy_device_is_not_cached(new_context, monkeypatch):
         busy.setattr(device_lock, "SETTLING_SECONDS", 0)
         assert "Another process" in first_round(new_context(["awq"])).findings[0].message
     assert [first_round(new_context(["awq"])).cached for _ in range(2)] == [False, True]
+
+
+def test_busy_figures_are_cached_only_for_a_recipe_that_accepts_them(new_context, monkeypatch):
+    monkeypatch.setattr(device_lock, "other_users", lambda _: "Another process is busy")
+    monkeypatch.setattr(device_lock, "SETTLING_SECONDS", 0)
+    accepting = new_context(["awq"], ignore=["device-busy"])
+    assert [first_round(accepting).cached for _ in range(2)] == [False, True]
+    assert not first_round(new_context(["awq"])).cached
 
 
 @pytest.mark.parametrize("when", ["at start", "under load"])
