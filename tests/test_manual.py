@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from pipeline.cli import app
 from pipeline.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
@@ -32,16 +34,20 @@ def test_links_lead_somewhere(page):
             assert heading in anchors, f"{file}#{heading}"
 
 
-def test_every_option_that_is_shown_exists(tuneship):
+def test_every_option_that_is_shown_exists():
     examples = [path.read_text() for path in (ROOT / "docs/examples").iterdir()]
     text = "\n".join([*examples, *(block for page in PAGES for block in code_blocks(page))])
     shown = {}
     for line in re.findall(r"^[ -]*tuneship (\w.*)", text.replace("\\\n", ""), re.MULTILINE):
         name, *words = shlex.split(line.split(" -- ")[0], comments=True)
-        shown.setdefault(name, set()).update(word for word in words if word.startswith("--"))
+        # A quoted value, such as "--include_path tasks", is another program's options.
+        options = (word.partition("=")[0] for word in words if word.startswith("--"))
+        shown.setdefault(name, set()).update(one for one in options if " " not in one)
     assert len(shown) > 12
     for name, options in shown.items():
-        assert options <= set(re.findall(r"--[\w-]+", tuneship(name, "--help").stdout))
+        helped = CliRunner().invoke(app, [name, "--help"])
+        assert helped.exit_code == 0, name
+        assert options <= set(re.findall(r"--[\w-]+", helped.stdout)), name
 
 
 def test_the_settings_in_the_recipes_page_load():
