@@ -4,8 +4,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from benchmarks.shape import SEVEN_B
+from pipeline.cli import app
+from pipeline.runtime import progress
 from tests import tiny
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
@@ -76,6 +79,23 @@ def tuneship():
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return Finished(command, done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture
+def tuneship_here(monkeypatch):
+    """Runs the command in this process, which spares a new one the import of torch."""
+
+    def run(*words, code=0):
+        words, level = [*map(str, words)], progress.log.level
+        with monkeypatch.context() as restored:  # the command takes the log for its display
+            restored.setattr(progress.log, "propagate", progress.log.propagate)
+            done = CliRunner().invoke(app, words, catch_exceptions=False)
+        progress.log.setLevel(level)
+        assert done.exit_code == code, done.output
+        assert "Traceback" not in done.stderr
+        return Finished(words, done.exit_code, done.stdout, done.stderr)
 
     return run
 

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
-from pipeline.cli import app
 from pipeline.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +32,7 @@ def test_links_lead_somewhere(page):
             assert heading in anchors, f"{file}#{heading}"
 
 
-def test_every_option_that_is_shown_exists():
+def test_every_option_that_is_shown_exists(tuneship_here):
     examples = [path.read_text() for path in (ROOT / "docs/examples").iterdir()]
     text = "\n".join([*examples, *(block for page in PAGES for block in code_blocks(page))])
     shown = {}
@@ -45,9 +43,7 @@ def test_every_option_that_is_shown_exists():
         shown.setdefault(name, set()).update(one for one in options if " " not in one)
     assert len(shown) > 12
     for name, options in shown.items():
-        helped = CliRunner().invoke(app, [name, "--help"])
-        assert helped.exit_code == 0, name
-        assert options <= set(re.findall(r"--[\w-]+", helped.stdout)), name
+        assert options <= set(re.findall(r"--[\w-]+", tuneship_here(name, "--help").stdout)), name
 
 
 def test_the_settings_in_the_recipes_page_load():

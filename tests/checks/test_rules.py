@@ -254,12 +254,12 @@ def test_a_longer_context_reads_alike_everywhere(vllm, tmp_path):
     assert check(model, vllm=vllm).findings == []
 
 
-def test_the_command_exits_1_and_its_fix_shows_a_diff(llama, tmp_path, tuneship):
+def test_the_command_exits_1_and_its_fix_shows_a_diff(llama, tmp_path, tuneship_here):
     RAW_EOS(model := shutil.copytree(llama, tmp_path / "my model"))
-    (finding,) = tuneship("check", model, "--json", code=1).json["findings"]
+    (finding,) = tuneship_here("check", model, "--json", code=1).json["findings"]
     assert finding["rule"] == "turn-end-not-stop" and "<|im_end|>" in finding["message"]
     assert (
         "+++ b/generation_config.json"
-        in tuneship("check", model, "--fix", "--out", tmp_path / "fixed").stdout
+        in tuneship_here("check", model, "--fix", "--out", tmp_path / "fixed").stdout
     )
     assert json.loads((tmp_path / "fixed" / GENERATION).read_text())["eos_token_id"] == [0, 2]

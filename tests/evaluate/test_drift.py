@@ -31,12 +31,12 @@ def test_the_figures_are_those_of_the_whole_vocabulary(merged, fine_tune):
     assert found.perplexity_ratio == pytest.approx(float(ratio), rel=1e-3)
 
 
-def test_a_corrupted_artifact_is_rejected(merged, fine_tune, tmp_path, tuneship):
+def test_a_corrupted_artifact_is_rejected(merged, fine_tune, tmp_path, tuneship, tuneship_here):
     data, artifact = fine_tune / "chats.jsonl", tmp_path / "fp8"
     tuneship("quantize", merged, "--scheme", "fp8", "--out", artifact)
     assert drift(merged, artifact, data, quality=LIGHT).passed
     tiny.corrupt(artifact, "weight_scale")
-    verdict = tuneship("drift", merged, artifact, "--data", data, "--json", code=1).json
+    verdict = tuneship_here("drift", merged, artifact, "--data", data, "--json", code=1).json
     assert not verdict["passed"] and verdict["kl_mean"] > 0.1 and verdict["top1"] < 0.88
 
 

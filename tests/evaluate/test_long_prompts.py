@@ -109,15 +109,15 @@ def test_the_gate_applies_the_recorded_limits(drifts):
     assert drift_notes(served) and not drift_notes(served, QualityLimits(min_top1=0.5))
 
 
-def test_the_command_shows_the_answers_or_says_there_are_none(merged, tmp_path, tuneship):
+def test_the_command_shows_the_answers_or_says_there_are_none(merged, tmp_path, tuneship_here):
     data, roles = tmp_path / "chats.jsonl", ("system", "prompt", "answer")
     rows = [{f"c{at}": turn["content"] for at, turn in enumerate(turns)} for turns in chats()]
     data.write_text("\n".join(map(json.dumps, rows)))
     options = ["--length=32", *(f"--column={role}=c{at}" for at, role in enumerate(roles))]
-    result = tuneship("drift", merged, merged, "--data", data, *options, "--json").json
+    result = tuneship_here("drift", merged, merged, "--data", data, *options, "--json").json
     assert 0 < result["answer_tokens"] < result["tokens"] and result["answer_top1"] == 1
     data = tiny.write_rows(tmp_path / "prompts.jsonl", [turns[:-1] for turns in chats()])
-    result = tuneship("drift", merged, merged, "--data", data, "--json").json
+    result = tuneship_here("drift", merged, merged, "--data", data, "--json").json
     assert result["answer_kl_mean"] is None
     assert [found["rule"] for found in result["findings"]] == ["no-answers-scored"]
 

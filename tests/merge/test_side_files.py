@@ -42,10 +42,10 @@ def test_a_longer_training_context_is_reported(llama, tmp_path):
     assert finding.rule == "training-context" and "1024" in finding.message
 
 
-def test_digests_follow_content_and_name_no_path(llama, tmp_path, tuneship):
+def test_digests_follow_content_and_name_no_path(llama, tmp_path, tuneship_here):
     adapt(llama, tmp_path / "a")
     moved = merge([shutil.copytree(tmp_path / "a", tmp_path / "b")], tmp_path / "out b")
-    tuneship("merge", "--adapter", tmp_path / "a", "--out", tmp_path / "out a")
+    tuneship_here("merge", "--adapter", tmp_path / "a", "--out", tmp_path / "out a")
     record = tmp_path / "out a/tuneship-merge.json"
     assert read(record)["adapters"][0]["digest"] == moved.adapters[0].digest
     assert read(record)["base"]["digest"] == moved.base.digest
