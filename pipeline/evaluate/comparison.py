@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, pvariance
 from typing import Literal
 
-from scipy import stats
-
 from pipeline.errors import BadInput
 from pipeline.evaluate.accuracy_results import Accuracy, AccuracyComparison
 from pipeline.evaluate.answers import Answers
@@ -101,5 +99,7 @@ def length_ratio(candidate: Answers, reference: Answers) -> float:
     ratio = fmean(ours for ours, _ in pairs) / length
     variance = pvariance([ours - ratio * theirs for ours, theirs in pairs])
     freedom = len(pairs) - 1
-    margin = float(stats.t.ppf(0.975, freedom)) * math.sqrt(variance / freedom) / length
+    from scipy.special import stdtrit  # late, since every command that reads a release gets here
+
+    margin = float(stdtrit(freedom, 0.975)) * math.sqrt(variance / freedom) / length
     return min(max(1.0, ratio - margin), ratio + margin)
