@@ -101,6 +101,13 @@ def tuneship_here(monkeypatch):
 
 
 @pytest.fixture
+def idle_device(tmp_path, monkeypatch):
+    """A stand-in engine's speed is set, so it waits neither for the device nor for its lock."""
+    monkeypatch.setenv("TUNESHIP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("pipeline.runtime.device_lock.other_users", lambda _: None)
+
+
+@pytest.fixture
 def seven_b(tmp_path):
     """Writes a folder with only the config of Qwen2.5-7B, changed as asked."""
 

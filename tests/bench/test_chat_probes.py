@@ -119,7 +119,7 @@ def test_more_streams_than_the_soft_limit_on_open_files(serving):
 
 
 @pytest.mark.parametrize("kind", ["chat", "lengths"])
-def test_a_release_without_its_data_says_if_it_is_not_like_for_like(kind, tmp_path):
+def test_a_release_without_its_data_says_if_it_is_not_like_for_like(kind, idle_device, tmp_path):
     facts = {"workload": Workload(), "lengths": lengths_of(REQUESTS), "machine": this_machine()}
     release = release_in(tmp_path / "release", request_kind=kind, **facts)
     engine = [stand_in(tmp_path).command]

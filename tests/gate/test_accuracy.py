@@ -36,14 +36,14 @@ def pair(folder, ours, theirs, **profile):
     return release_in(folder / "new", 2, measured=speed, accuracy=ours, **profile).path, old.path
 
 
-def test_a_bad_retrain_fails_first_in_every_output_and_is_not_promoted(tmp_path, tuneship):
+def test_a_bad_retrain_fails_first_in_every_output_and_is_not_promoted(tmp_path, tuneship_here):
     new, old = pair(tmp_path, scored(24, 14), scored(24))
     promote(publish(old, tmp_path / "registry").reference, "production")
     publish(new, tmp_path / "registry")
     production = f"{tmp_path}/registry/colours@production"
     words = ["--baseline", production, "--promote", "production", "--limit", "throughput=1"]
     files = ["--junit", tmp_path / "junit.xml", "--summary", tmp_path / "summary.md"]
-    result = tuneship("gate", new, *words, *files, "--json", code=1).json
+    result = tuneship_here("gate", new, *words, *files, "--json", code=1).json
     assert release_of(production).digest == release_of(old).digest
     assert [check["outcome"] for check in result["checks"]] == ["fail", "pass", "pass"]
     assert result["accuracy"][0]["comparison"]["lost"] == 14
@@ -51,7 +51,7 @@ def test_a_bad_retrain_fails_first_in_every_output_and_is_not_promoted(tmp_path,
     assert "accuracy" in case.get("name") and "41.7% against 100.0%" in case[0].get("message")
     assert "accuracy is 41.7%" in (tmp_path / "summary.md").read_text().splitlines()[2]
 
-    assert tuneship("gate", new, *words, "--no-accuracy", "--json").json["promoted"]
+    assert tuneship_here("gate", new, *words, "--no-accuracy", "--json").json["promoted"]
 
 
 @pytest.mark.parametrize(

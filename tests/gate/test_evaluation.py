@@ -24,7 +24,7 @@ def test_a_fine_tune_gives_its_own_answers_and_not_the_bases(merged, tuneship, t
         assert line["score"] == (line["expected"]["content"] != "is")
 
 
-def test_a_release_scored_on_its_own_data_gets_a_warning(llama, tmp_path):
+def test_a_release_scored_on_its_own_data_gets_a_warning(llama, idle_device, tmp_path):
     own, other = tmp_path / "renamed.jsonl", tmp_path / "test.jsonl"
     tiny.write_rows(own, tiny.conversations()[:3])
     tiny.write_rows(other, tiny.conversations()[3:6])

@@ -24,13 +24,13 @@ from tests.releases import release_in
     ],
 )
 def test_each_outcome_has_its_code_and_only_a_pass_promotes(
-    rounds, outcome, code, production, tmp_path, tuneship
+    rounds, outcome, code, production, tmp_path, tuneship_here
 ):
     release = release_in(tmp_path / "new", 2, measured=measured(rounds))
     publish(release.path, tmp_path / "registry")
     files = ["--junit", tmp_path / "junit.xml", "--summary", tmp_path / "summary.md"]
     words = ["--baseline", production, "--promote", "production", "--json", *files]
-    assert tuneship("gate", release.path, *words, code=code).json["outcome"] == outcome
+    assert tuneship_here("gate", release.path, *words, code=code).json["outcome"] == outcome
     assert (release_of(production).digest == release.digest) is (outcome == "pass")
     (case,) = ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
     assert len(case.findall("failure")) == (outcome == "fail")

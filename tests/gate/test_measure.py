@@ -21,6 +21,7 @@ from tests.gate.measurements import STEADY, measured
 from tests.releases import release_in
 from tests.stand_in_engine import VERSION, stand_in
 
+pytestmark = pytest.mark.usefixtures("idle_device")
 LENGTHS = lengths_of([Request(prompt=[1] * 8, output_tokens=2)])
 
 
@@ -31,7 +32,7 @@ def releases(folder, workload, **recorded):
 
 @pytest.mark.parametrize(("token_ms", "outcome", "code"), [(100, "pass", 0), (130, "fail", 1)])
 def test_an_engine_upgrade_passes_only_if_it_is_as_fast(
-    token_ms, outcome, code, tmp_path, tuneship
+    token_ms, outcome, code, tmp_path, tuneship_here
 ):
     new, old = releases(tmp_path, Workload(objective="latency"))
     upgraded = stand_in(tmp_path / "upgraded", {"": {"token_ms": token_ms}})
@@ -42,7 +43,7 @@ def test_an_engine_upgrade_passes_only_if_it_is_as_fast(
 
     words = ["--baseline", old, "--measure", "--rounds", 4, "--probe-s", 0.01, "--json"]
     words += ["--engine", upgraded.command, "--baseline-engine", current.command]
-    result = tuneship("gate", new, *words, code=code).json
+    result = tuneship_here("gate", new, *words, code=code).json
     assert (result["outcome"], result["evidence"]) == (outcome, "measured")
     assert len(upgraded.events("start")) == len(current.events("start")) > (outcome == "pass")
     notes = " ".join(result["notes"])
@@ -97,7 +98,7 @@ def with_tokenizer(folder, seed):
     [("The sky is red.", "accuracy"), ("The sky is blue." + " Truly." * 12, "e2e.mean")],
     ids=["wrong", "rambling"],
 )
-def test_both_are_timed_and_scored_on_the_users_rows(answer, failed, tmp_path, tuneship):
+def test_both_are_timed_and_scored_on_the_users_rows(answer, failed, tmp_path, tuneship_here):
     rows = [{"ask": f"What colour is sky {n}?", "want": "The sky is blue."} for n in range(30)]
     (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     ours = stand_in(tmp_path / "ours", {"": {"answers": {"sky": answer}, "token_ms": 10}})
@@ -108,7 +109,7 @@ def test_both_are_timed_and_scored_on_the_users_rows(answer, failed, tmp_path, t
     words += ["--scorer", "contains", "--samples", 20]
     words += ["--column", "prompt=ask", "--column", "answer=want"]
     words += ["--engine", ours.command, "--baseline-engine", theirs.command]
-    result = tuneship("gate", *words, code=1).json
+    result = tuneship_here("gate", *words, code=1).json
     assert any(failed in one["name"] and one["outcome"] == "fail" for one in result["checks"])
     (accuracy,) = result["accuracy"]
     assert (accuracy["score"], accuracy["shared_rows"]) == (failed != "accuracy", 20)

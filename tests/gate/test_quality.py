@@ -106,11 +106,11 @@ def test_the_recorded_drift_is_checked(passed, limits, outcome, tmp_path):
     assert gate(with_drift(tmp_path, 0.3, passed), limits=limits).outcome == outcome
 
 
-def test_what_got_worse_is_told_everywhere_and_fails_nothing(production, tmp_path, tuneship):
+def test_what_got_worse_is_told_everywhere_and_fails_nothing(production, tmp_path, tuneship_here):
     release = release_in(tmp_path / "new", 2, measured=measured(STEADY, slower_ttft=3))
     files = ["--junit", tmp_path / "junit.xml", "--summary", tmp_path / "summary.md"]
     said = "ttft.p50 got worse"
-    assert said in tuneship("gate", release.path, "--baseline", production, *files).stdout
+    assert said in tuneship_here("gate", release.path, "--baseline", production, *files).stdout
     assert said in (tmp_path / "summary.md").read_text()
     assert said in ElementTree.parse(tmp_path / "junit.xml").findtext("testsuite/system-out")
     (worse,) = gate(release.path, baseline=production).model_dump(mode="json")["worse"]

@@ -42,9 +42,7 @@ SLOW, FAST = {"token_ms": 60}, {"token_ms": 8}
 
 
 @pytest.fixture
-def engine(tmp_path, monkeypatch):
-    monkeypatch.setenv("TUNESHIP_CACHE", str(tmp_path / "cache"))  # a device lock of its own
-    monkeypatch.setattr(device_lock, "other_users", lambda _: None)
+def engine(idle_device, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.search.rounds.free_bytes", lambda _: 64 * GIB)
     return stand_in(tmp_path, {"^bf16": SLOW, "^awq": FAST}, REFERENCE)
 
