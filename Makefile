@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 2
+# A file's tests stay on one worker, so that they share their fixtures.
+PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
-.PHONY: install demo test test-fast test-oldest lint interop
+.PHONY: install demo bytecode test test-fast test-oldest lint interop
 
 install: .venv/installed
 
@@ -15,12 +18,18 @@ install: .venv/installed
 demo: install
 	$(BIN)/tuneship demo
 
-test: install
-	$(BIN)/pytest
+# Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile it all.
+bytecode: install
+	$(BIN)/python -m compileall -q pipeline
+
+# Real vLLM takes every core, so its tests run afterwards, one at a time.
+test: bytecode
+	$(PARALLEL) -m "not vllm"
+	$(BIN)/pytest -m vllm
 
 # All that needs no real server and no training. tests/conftest.py marks the rest.
-test-fast: install
-	$(BIN)/pytest -m "not slow"
+test-fast: bytecode
+	$(PARALLEL) -m "not slow"
 
 # A quick share of the tests, with each direct dependency but torch at its lower bound.
 test-oldest: .venv-oldest/installed

@@ -21,14 +21,18 @@ SLOW_PATHS = ["flows/test_triggers.py", "interop", "registry/test_oci.py", "test
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test-fast`")
+    config.addinivalue_line("markers", "vllm: needs real vLLM, so `make test` runs it alone")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
         target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        if "shipped" in item.fixturenames:
+            item.add_marker(pytest.mark.vllm)
         if (
-            SLOW_FIXTURES.intersection(item.fixturenames)
+            item.get_closest_marker("vllm")
+            or SLOW_FIXTURES.intersection(item.fixturenames)
             or str(target) in SLOW_TARGETS
             or any(item.path.is_relative_to(Path(__file__).parent / one) for one in SLOW_PATHS)
         ):
@@ -87,9 +91,11 @@ def tuneship():
 def tuneship_here(monkeypatch):
     """Runs the command in this process, which spares a new one the import of torch."""
 
-    def run(*words, code=0):
+    def run(*words, code=0, cwd="."):
         words, level = [*map(str, words)], progress.log.level
-        with monkeypatch.context() as restored:  # the command takes the log for its display
+        with monkeypatch.context() as restored:
+            restored.chdir(cwd)
+            # The command takes the log for its display.
             restored.setattr(progress.log, "propagate", progress.log.propagate)
             done = CliRunner().invoke(app, words, catch_exceptions=False)
         progress.log.setLevel(level)

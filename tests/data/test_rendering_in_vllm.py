@@ -12,7 +12,7 @@ from pipeline.engines.server import start_servers
 from pipeline.runtime.hardware import this_machine
 from tests import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.vllm
 
 END = "{% if add_generation_prompt %}<|im_start|>{% endif %}"
 # Most of them print all that they are given, so that a key's order or a null counts too.

@@ -8,6 +8,7 @@ import yaml
 from pipeline.manifest import load_manifest
 from tests.agent import make_agent
 
+pytestmark = pytest.mark.vllm
 RECIPE = {
     "name": "agent",
     "base": "base",

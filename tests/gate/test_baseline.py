@@ -56,8 +56,8 @@ def test_a_mistyped_baseline_is_refused(gated, promote_to, production, slow):
     assert aliases() == {"production": "v1"}
 
 
-def test_an_unset_variable_is_not_the_lack_of_a_baseline(slow, tuneship):
-    refused = tuneship("gate", slow.path, "--baseline", "", "--limit", "throughput=1", code=2)
+def test_an_unset_variable_is_not_the_lack_of_a_baseline(slow, tuneship_here):
+    refused = tuneship_here("gate", slow.path, "--baseline", "", "--limit", "throughput=1", code=2)
     assert "baseline is empty" in refused.stderr
 
 
@@ -142,7 +142,7 @@ def test_damaged_weights_are_not_promoted(damage, production, slow):
 
 
 @pytest.mark.parametrize("example", ["github.yml", "gitlab.yml"])
-def test_the_examples_gate_the_first_release_and_later_ones(example, tmp_path, tuneship):
+def test_the_examples_gate_the_first_release_and_later_ones(example, tmp_path, tuneship_here):
     """On recorded evidence, and with a folder for the registry."""
     text = (DOCS / "examples" / example).read_text()
     options = re.search(r"--baseline.*--promote \w+", text, re.DOTALL)[0]
@@ -151,7 +151,7 @@ def test_the_examples_gate_the_first_release_and_later_ones(example, tmp_path, t
         speeds = measured([speed * one for one in STEADY])
         release = release_in(tmp_path / str(seed), seed, measured=speeds)
         publish(release.path, tmp_path / "registry")
-        tuneship("gate", release.path, *shlex.split(options), cwd=tmp_path, code=code)
+        tuneship_here("gate", release.path, *shlex.split(options), cwd=tmp_path, code=code)
         promoted = release_of(f"{tmp_path}/registry/colours@production")
         assert (promoted.digest == release.digest) is (code == 0)
 

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from pipeline.checkpoint.source import Origin
 from pipeline.data.reading import read_examples
 from pipeline.gate.evaluation import evaluate
@@ -10,6 +12,7 @@ from tests.releases import FORMAT_1
 from tests.stand_in_engine import stand_in
 
 
+@pytest.mark.vllm
 def test_a_fine_tune_gives_its_own_answers_and_not_the_bases(merged, tuneship, tmp_path):
     data, answers = tmp_path / "test.jsonl", tmp_path / "answers.jsonl"
     # The tiny model learns each answer's wording, but not which thing to name in it.

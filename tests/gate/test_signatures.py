@@ -33,25 +33,25 @@ def keys(tmp_path, monkeypatch):
         (None, "ours.pem", 1),
     ],
 )
-def test_both_must_be_signed(old, new, code, keys, tmp_path, tuneship):
+def test_both_must_be_signed(old, new, code, keys, tmp_path, tuneship_here):
     for seed, key in enumerate((old, new)):
         release = release_in(tmp_path / str(seed), seed, measured=measured(STEADY))
         publish(release.path, "registry", sign=key)
     promote("registry/colours@v1", "production")
     baseline = "registry/colours@production"
     options = ["--baseline", baseline, "--verify", "ours.pub", "--promote", "production"]
-    done = tuneship("gate", "registry/colours", *options, cwd=tmp_path, code=code)
+    done = tuneship_here("gate", "registry/colours", *options, cwd=tmp_path, code=code)
     assert (release_of(baseline).digest == release.digest) is (code == 0)
     assert code == 0 or "sign" in done.stderr
 
 
-def test_a_signed_copy_does_not_promote_an_unsigned_version(keys, tmp_path, tuneship):
+def test_a_signed_copy_does_not_promote_an_unsigned_version(keys, tmp_path, tuneship_here):
     release = release_in(tmp_path / "new", measured=measured(STEADY))
     copy = pull(publish(release.path, "signed", sign="ours.pem").reference, "copy")
     publish(release.path, "registry")
     options = ["--limit", "throughput=1", "--verify", "ours.pub", "--promote", "production"]
     baseline = ["--baseline", "registry/colours@production"]
-    done = tuneship("gate", copy.path, *baseline, *options, cwd=tmp_path, code=1)
+    done = tuneship_here("gate", copy.path, *baseline, *options, cwd=tmp_path, code=1)
     assert "registry/colours@v1" in done.stderr
 
 

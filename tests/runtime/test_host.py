@@ -69,5 +69,9 @@ def test_with_no_limit_the_machine_counts(files, inside):
 
 def test_a_pinned_process_counts_its_own_cores():
     pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
-    command = [sys.executable, "-c", f"{pin}; from pipeline.runtime import host; print(host.cores())"]
+    command = [
+        sys.executable,
+        "-c",
+        f"{pin}; from pipeline.runtime import host; print(host.cores())",
+    ]
     assert subprocess.check_output(command, text=True) == "1\n"
