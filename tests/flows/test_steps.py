@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline.checkpoint.source import Source
+from pipeline.engines.vllm.engine import Vllm
 from pipeline.errors import BadInput, EnvironmentFailure, Rejected
 from pipeline.flows import once, several_targets, single_target, tasks
 from pipeline.merge import Verification
@@ -159,7 +160,7 @@ def race_of(run, monkeypatch, rounds, **facts):
     )
     monkeypatch.setattr(race, "race", lambda *_: result)
     candidates = {name: SimpleNamespace(may_win=name != "bf16") for name in ("bf16", "fp8", "int8")}
-    return race.run_race(run, SimpleNamespace(candidates=candidates))
+    return race.run_race(run, SimpleNamespace(candidates=candidates, engine=Vllm))
 
 
 @pytest.mark.parametrize(
