@@ -40,6 +40,8 @@ def write_demo(out: Path) -> Path:
             "generations": 2,
             "generation_tokens": 48,
         },
+        "evaluation": {"samples": 8, "sampling": {"max_tokens": 48}},
+        "speculation": "off",
         "workload": {"objective": "throughput", "output_tokens": 8},
         # The shortest race there is. It shows the steps, and can prove only a large gain.
         "tuning": {"flags": False, "starts": 1, "rounds": 2, "probe_s": 1},

@@ -68,7 +68,7 @@ class Answerer:
 
     def answer(self, prompts: Prompts, seconds: float) -> DraftText:
         """No new request is sent after `seconds`, once some training prompts have been asked."""
-        started, jobs, tokens, made = time.monotonic(), self._jobs(prompts), 0, 0
+        started, jobs, tokens, new_prompts = time.monotonic(), self._jobs(prompts), 0, 0
         kept: dict[bool, list[AnsweredPrompt]] = {False: [], True: []}
         asked, least = 0, 2 * len(prompts.held_out) + self.concurrency
         reserved = set(map(tuple, prompts.held_out))
@@ -87,9 +87,9 @@ class Answerer:
                     if row.answer and (job.held_out or tuple(row.prompt) not in reserved):
                         kept[job.held_out].append(row)
                         tokens += len(row.prompt) + len(row.answer)
-                        made += isinstance(job.prompt, PromptOpening)
+                        new_prompts += isinstance(job.prompt, PromptOpening)
                 detail = f"{len(kept[False]):,} answers, seconds"
                 progress.advance(detail, round(min(elapsed, seconds)), round(seconds))
         if not all(kept.values()):
             raise BadInput(f"The context of {self.context} tokens leaves no room for answers.")
-        return DraftText(training=kept[False], held_out=kept[True], made_prompts=made)
+        return DraftText(training=kept[False], held_out=kept[True], made_prompts=new_prompts)

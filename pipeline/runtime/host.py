@@ -38,7 +38,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
-    """Each limit, and what is held against it. The kernel drops cached files before it kills."""
+    """Each limit, and what counts toward it. The kernel drops cached files before it kills."""
     for group in _groups("memory"):
         for limit_file, use_file, prefix in _MEMORY:
             if (limit := _read(group / limit_file).strip()).isdigit():
