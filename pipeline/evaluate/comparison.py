@@ -71,19 +71,24 @@ def compare(candidate: Accuracy, reference: Accuracy, max_drop: float) -> Accura
 
 
 def describe(comparison: AccuracyComparison) -> str:
-    """A clause that starts "accuracy drops by", in points out of 100."""
-    low, high = (100 * end for end in comparison.interval)
+    """A clause that starts "accuracy drops by" or "accuracy rises by", in points out of 100."""
+    rises = comparison.drop < 0
+    low, high = sorted((-100 if rises else 100) * end for end in comparison.interval)
     limit = f"the limit of {100 * comparison.max_drop:g}"
     change = (
-        f"accuracy drops by {100 * comparison.drop:.1f} points (90% interval {low:.1f} to "
-        f"{high:.1f}; {comparison.lost} rows lost, {comparison.gained} gained)"
+        f"accuracy {'rises' if rises else 'drops'} by {100 * abs(comparison.drop):.1f} points "
+        f"(90% interval {low:.1f} to {high:.1f}; {comparison.lost} rows lost, "
+        f"{comparison.gained} gained)"
     )
+    if rises and comparison.outcome == "passed":
+        return change
     if comparison.outcome != "undecided":
         return f"{change}, {'past' if comparison.outcome == 'rejected' else 'within'} {limit}"
     if comparison.rows_needed is None:
         return f"{change}, too close to {limit} to decide"
+    subject = "any drop" if rises else "that"
     rows = f"about {comparison.rows_needed:,} rows"
-    return f"{change}, and {rows} would show whether that is within {limit}"
+    return f"{change}, and {rows} would show whether {subject} is within {limit}"
 
 
 def length_ratio(candidate: Answers, reference: Answers) -> float:

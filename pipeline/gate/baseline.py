@@ -1,5 +1,6 @@
 """Finding the baseline, and telling a first release from a baseline that was mistyped or lost."""
 
+import difflib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,7 +67,10 @@ def _why_not_first(
     if not _same_registry(home, registry):
         if any(one.aliases for one in (*versions, *_versions(home))):
             return f"The model has aliases, and the gated release is from {home.address}."
-    elif alias != promote_to and any(one.aliases for one in versions):
+    elif alias != promote_to and (known := [name for one in versions for name in one.aliases]):
+        # After a typo, the advice to promote would let the release through with no comparison.
+        if close := difflib.get_close_matches(alias, known, 1):
+            return f"Did you mean {close[0]}?"
         return f"Check the spelling. If {alias} is a new alias, add --promote {alias}."
     return None
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from pipeline.bench.measure import Measurement
+from pipeline.bench.measure import UNITS, Measurement
 from pipeline.bench.stats import Estimate, over_rounds
 from pipeline.errors import BadInput, Inconclusive, Rejected
 from pipeline.evaluate.accuracy_results import AccuracyComparison
@@ -155,6 +155,20 @@ def shown(estimate: Estimate, form: str) -> str:
     return f"{estimate.value:{form}} ({low} to {high})"
 
 
+def _form(value: float) -> str:
+    return ",.0f" if value >= 100 else ".1f" if value >= 10 else ".2f" if value >= 1 else ".3f"
+
+
+def _unit(metric: str) -> str:
+    return UNITS[metric] if metric in HIGHER_IS_BETTER else "ms"
+
+
+def shown_speed(metric: str, estimate: Estimate) -> str:
+    """A figure with its unit and its interval, such as "269 ms (260 to 278)"."""
+    value, space, interval = shown(estimate, _form(estimate.value)).partition(" ")
+    return f"{value} {_unit(metric)}{space}{interval}"
+
+
 def _logs(values: Sequence[float]) -> list[float]:
     return [math.log(value) for value in values]
 
@@ -178,7 +192,7 @@ def within_limit(metric: str, limit: float, measured: Measurement, live: bool) -
         estimate = _goodput(measured)
     else:
         return _too_few(name, metric, measured)
-    return check_interval(name, estimate, limit, at_least, shown(estimate, ".5g"))
+    return check_interval(name, estimate, limit, at_least, shown_speed(metric, estimate))
 
 
 def against_baseline(
@@ -201,7 +215,7 @@ def against_baseline(
         found, known = _goodput(ours), _goodput(theirs).value
         if a and not paired:
             found = _exp(over_recorded_starts(a, ours.rounds, tolerance))
-        detail = f"{shown(found, '.4g')} against {known:.4g} requests/s"
+        detail = f"{shown_speed(metric, found)} against {known:{_form(known)}}"
         return check_interval(name, found, (1 - tolerance) * known, True, detail)
     elif ours.figures.rate != theirs.figures.rate:
         raise BadInput(
@@ -219,5 +233,6 @@ def against_baseline(
     else:
         ratio = difference_over_rounds(_logs(a), _logs(b))
     change = Estimate(**{key: math.expm1(value) for key, value in ratio})
-    detail = f"{statistics.fmean(a):.5g} against {statistics.fmean(b):.5g}: {shown(change, '+.1%')}"
+    new, old = (format(mean, _form(mean)) for mean in map(statistics.fmean, (a, b)))
+    detail = f"{new} against {old} {_unit(metric)}: {shown(change, '+.1%')}"
     return check_interval(name, change, -tolerance if at_least else tolerance, at_least, detail)

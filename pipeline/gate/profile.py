@@ -157,8 +157,8 @@ class ProfileGate:
         notes = [change.note(results[0], results[1])] if change else []
         if not self.live and any(len(one.starts) == 1 for one in results):
             notes.append(
-                "A figure comes from a single start, so a lucky or unlucky start may have decided "
-                "the verdict. Raise tuning.starts, or add --measure."
+                "A speed figure comes from a single start, so a lucky or unlucky start may have "
+                "decided the checks on speed. Raise tuning.starts, or add --measure."
             )
         return notes
 

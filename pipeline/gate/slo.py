@@ -7,7 +7,7 @@ from pipeline.bench.load import Probe
 from pipeline.bench.measure import Measurement
 from pipeline.bench.stats import Figures, meets, over_rounds
 from pipeline.gate.intervals import LOOK_CONFIDENCE
-from pipeline.gate.judge import Check, check_interval, shown
+from pipeline.gate.judge import Check, check_interval, shown, shown_speed
 from pipeline.recipe import Slo
 
 
@@ -27,7 +27,7 @@ def _percentiles_beyond(slo: Slo, figures: Figures) -> Iterator[str]:
             continue
         for rank, estimate in ((50, latency.p50), (95, latency.p95), (99, latency.p99)):
             if rank / 100 <= slo.attainment and (estimate.low or 0) > limit:
-                yield f"{name}.p{rank} is {shown(estimate, '.5g')}"
+                yield f"{name}.p{rank} is {shown_speed(name, estimate)}"
 
 
 def recorded_slo(slo: Slo, measured: Measurement) -> Check:
