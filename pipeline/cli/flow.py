@@ -40,12 +40,12 @@ def _show_run(report: "RunReport") -> None:
     )
     for fix in report.fixes:
         tables.say(f"fixed {fix.rule}: {fix.message}", "dim")
-    if rows := result_table(report):
+    if rows := result_table(report, tables.width()):
         tables.say()
         tables.table(
             rows, next((at for at, row in enumerate(rows) if row["outcome"] == "winner"), None)
         )
-        tables.say("\n".join(legend(report)), "dim")
+        tables.say("\n".join(legend(report, tables.width())), "dim")
     tables.say(f"\n{headline(report)}.", "bold red" if report.exit_code else "bold green")
     tables.say("\n".join(reasons(report)))
     for one in report.published:

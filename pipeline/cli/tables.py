@@ -24,6 +24,10 @@ def _console() -> Console:
     return Console(width=None if Console().is_terminal else PIPED_WIDTH)
 
 
+def width() -> int:
+    return _console().width
+
+
 def say(text: str = "", style: str = "") -> None:
     _console().print(Text(printable(text), style), soft_wrap=True)
 

@@ -255,6 +255,8 @@ def task_for(
     _refuse_unsuited(scorer, expected)
     name = scorer if scorer in SCORERS else load_user_scorer(scorer).name
     description = f"{len(expected):,} rows are scored with {name}, because {reason}."
+    if scorer == "tool-call":
+        description += " The right tool with other arguments scores a half."
     if too_long := len(asked) - len(fitting):
         description += f" Left out as longer than the context of {context:,} tokens: {too_long:,}."
     if unanswered := len(fitting) - len(answered):

@@ -39,17 +39,19 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
     return module
 
 
-def _module(place: str) -> ModuleType:
-    path = Path(place).expanduser().resolve()
-    if place.endswith(".py") and not path.is_file():
-        raise BadInput(f"The scorer's file {place} does not exist.")
+def _module(location: str) -> ModuleType:
+    path = Path(location).expanduser().resolve()
+    if location.endswith(".py") and not path.is_file():
+        raise BadInput(f"The scorer's file {location} does not exist.")
     try:
-        if place.endswith(".py"):
+        if location.endswith(".py"):
             return _run_file(path, path.read_bytes())
         with _importing_from(Path.cwd()):
-            return importlib.import_module(place)
+            return importlib.import_module(location)
     except (Exception, SystemExit) as error:
-        raise BadInput(f"The scorer's module {place} does not load: {summary_of(error)}") from None
+        raise BadInput(
+            f"The scorer's module {location} does not load: {summary_of(error)}"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,10 @@ class UserScorer:
 
 
 def load_user_scorer(spec: str) -> UserScorer:
-    place, _, name = spec.rpartition(":")
-    module = _module(place)
+    location, _, name = spec.rpartition(":")
+    module = _module(location)
     if not callable(function := getattr(module, name, None)):
-        raise BadInput(f"{place} has no function {name!r} to score with.")
+        raise BadInput(f"{location} has no function {name!r} to score with.")
     try:
         signature = inspect.signature(function)
         optional = tuple(one for one in OPTIONAL_ARGUMENTS if one in signature.parameters)
@@ -101,4 +103,4 @@ def load_user_scorer(spec: str) -> UserScorer:
     file = getattr(module, "__file__", None)
     source = Path(file).read_bytes().replace(b"\r\n", b"\n") if file else b""
     digest = hashlib.sha256(source).hexdigest()[:12]
-    return UserScorer(f"{Path(place).name}:{name}@{digest}", function, optional)
+    return UserScorer(f"{Path(location).name}:{name}@{digest}", function, optional)

@@ -57,46 +57,40 @@ def _latest(report: RunReport) -> Iterator[tuple[TrialResult, str, str, bool]]:
     """Each trial's last measurement, its name and colour, and whether it won."""
     race, names = report.race, short_names(report)
     timed = {one.trial.label: one for one in latest_results(report) if one.measured}
-    for at, (label, outcome) in enumerate(timed.items()):
-        won = bool(race and outcome == race.winner)
-        yield outcome, names[label], COLOURS[at % len(COLOURS)], won
+    for at, (label, result) in enumerate(timed.items()):
+        won = bool(race and result == race.winner)
+        yield result, names[label], COLOURS[at % len(COLOURS)], won
 
 
 def latency_charts(report: RunReport) -> list[Chart]:
     charts, slo = [], report.workload.slo
     for name, limit in (("ttft", slo.ttft_ms), ("tpot", slo.tpot_ms)):
         series = []
-        for outcome, label, colour, won in _latest(report):
-            assert outcome.measured
-            loads = [one for one in outcome.measured.curve if getattr(one, name)]
+        for result, label, colour, won in _latest(report):
+            assert result.measured
+            loads = [one for one in result.measured.curve if getattr(one, name)]
             points = sorted(
                 (one.rate or one.requests_per_s, getattr(one, name).p95.value) for one in loads
             )
-            series += [Series(label, points, colour, won)] * bool(points)
+            if points:
+                series.append(Series(label, points, colour, won))
         if series:
             charts.append(Chart("requests/s", f"p95 {name.upper()}, ms", series, y_limit=limit))
     return charts
 
 
 def drift_chart(report: RunReport) -> Chart | None:
-    """A candidate that the drift gate dropped never raced, and lies on the axis."""
+    """The trials that were timed. None unless one of them has a drift to show."""
     drifts = {one.name: one.drift.held_out.kl_mean for one in report.candidates if one.drift}
     series = [
         Series(label, [(drifts.get(one.trial.candidate, 0), one.measured.score.value)], colour, won)
         for one, label, colour, won in _latest(report)
         if one.measured
     ]
-    series += [
-        Series(f"{one.name} (not raced)", [(drifts[one.name], 0)], "#dc2626")
-        for one in report.candidates
-        if one.status == "rejected" and one.name in drifts
-    ]
+    if not any(one.trial.candidate in drifts for one, *_ in _latest(report)):
+        return None
     goal = report.workload.goal
-    return (
-        Chart("mean KL", f"{goal}, {UNITS[goal]}", series, report.quality.max_kl)
-        if series
-        else None
-    )
+    return Chart("mean KL", f"{goal}, {UNITS[goal]}", series, report.quality.max_kl)
 
 
 def memory_parts(report: RunReport) -> Sequence[tuple[str, str, float]]:

@@ -1,7 +1,7 @@
 """The result table, in words and figures that the terminal, the page and Prefect all show."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import count
 
 from pipeline.bench.measure import UNITS
@@ -9,6 +9,7 @@ from pipeline.bench.stats import Latency
 from pipeline.report.record import CandidateReport, RunReport
 from pipeline.runtime.hardware import GIB
 from pipeline.search import Race, TrialResult
+from pipeline.search.results import REJECTED_FOR_ACCURACY
 
 COLUMNS = (
     "candidate",
@@ -24,11 +25,10 @@ COLUMNS = (
     "starts",
     "outcome",
 )
-ACCURACY_LEGEND = "The change in accuracy is in points, row by row, with its 90% interval."
-LEGEND = (
-    "A finalist's speed is the mean of its confirmation starts; any other is from the search. "
-    "TTFT and TPOT are p50 / p95. KL is against the merged model, on held-out rows."
-)
+# A narrow terminal loses these columns, from the first on. The page has them all.
+DISPENSABLE = ("starts", "kernel", "answer KL", "GiB", "KL", "TPOT ms", "TTFT ms")
+COLUMN_GAP = 2
+LONGEST_OUTCOME = 24  # characters; a longer cause goes under the table
 
 
 def short_names(report: RunReport) -> dict[str, str]:
@@ -41,10 +41,32 @@ def short_names(report: RunReport) -> dict[str, str]:
     return names
 
 
-def legend(report: RunReport) -> list[str]:
+def _explanations(report: RunReport, columns: Collection[str]) -> Iterator[str]:
+    if "accuracy" in columns and report.scoring:
+        yield report.scoring
+    if "change" in columns:
+        yield "The change in accuracy is in points, row by row, with its 90% interval."
+    if any(unit in columns for unit in UNITS.values()):
+        yield (
+            "A finalist's speed is the mean of its confirmation starts; any other is from the "
+            "search."
+        )
+    if latencies := [name for name in ("TTFT", "TPOT") if f"{name} ms" in columns]:
+        yield f"{' and '.join(latencies)} {'are' if len(latencies) > 1 else 'is'} p50 / p95."
+    if "KL" in columns:
+        yield "KL is against the merged model, on held-out rows."
+    if "answer KL" in columns:
+        yield "Answer KL counts only the answers' tokens."
+
+
+def legend(report: RunReport, width: int | None = None) -> list[str]:
+    """The lines under the table: tuned flags, causes too long for a cell, and what columns mean."""
     tuned = [f"{name}: {label}" for label, name in short_names(report).items() if name != label]
-    accuracy = [f"{report.scoring} {ACCURACY_LEGEND}"] if report.scoring else []
-    return [*tuned, *accuracy, LEGEND] if report.race else []
+    causes = [
+        f"{row['candidate']}: {cause}" for row, cause in _rows(report) if cause != row["outcome"]
+    ]
+    columns = next(iter(result_table(report, width)), {})
+    return [*tuned, *causes, *filter(None, [" ".join(_explanations(report, columns))])]
 
 
 def number(value: float) -> str:
@@ -111,19 +133,38 @@ def _verdict(race: Race, candidate: CandidateReport, result: TrialResult) -> str
     return "within the noise" if ahead else "lost"
 
 
-def _rows(report: RunReport, candidate: CandidateReport) -> Iterator[dict[str, str]]:
-    raced = [one for one in latest_results(report) if one.trial.candidate == candidate.name]
-    if not raced or not report.race:
-        verdict = f"{candidate.status}: {candidate.cause}" if candidate.cause else candidate.status
-        yield _row(candidate.name, candidate, None, verdict)
-        return
+def _shortened(outcome: str, short: str) -> str:
+    return outcome if len(outcome) <= LONGEST_OUTCOME else short
+
+
+def _rows(report: RunReport) -> Iterator[tuple[dict[str, str], str]]:
+    """Each row, with its outcome in full."""
     names = short_names(report)
-    for one in raced:
-        yield _row(names[one.trial.label], candidate, one, _verdict(report.race, candidate, one))
+    for candidate in report.candidates:
+        raced = [one for one in latest_results(report) if one.trial.candidate == candidate.name]
+        if not raced or not report.race:
+            full = f"{candidate.status}: {candidate.cause}" if candidate.cause else candidate.status
+            yield _row(candidate.name, candidate, None, _shortened(full, candidate.status)), full
+            continue
+        for one in raced:
+            full = _verdict(report.race, candidate, one)
+            rejected = REJECTED_FOR_ACCURACY if one.is_rejected_for_accuracy else "rejected"
+            short = _shortened(full, "failed" if one.failure else rejected)
+            yield _row(names[one.trial.label], candidate, one, short), full
 
 
-def result_table(report: RunReport) -> list[dict[str, str]]:
-    """A row for each trial, and for each candidate that never raced. No column is empty."""
-    rows = [row for candidate in report.candidates for row in _rows(report, candidate)]
-    shown = [column for column in COLUMNS if any(row[column] for row in rows)]
-    return [{column: row[column] for column in shown} for row in rows]
+def result_table(report: RunReport, width: int | None = None) -> list[dict[str, str]]:
+    """A row for each trial, and for each candidate that never raced. No column is empty.
+
+    The least important columns are left out until it fits `width` characters.
+    """
+    rows = [row for row, _ in _rows(report)]
+    widths = {
+        column: max(len(column), *(len(row[column]) for row in rows))
+        for column in COLUMNS
+        if any(row[column] for row in rows)
+    }
+    for column in DISPENSABLE:
+        if width and sum(widths.values()) + COLUMN_GAP * (len(widths) - 1) > width:
+            widths.pop(column, None)
+    return [{column: row[column] for column in widths} for row in rows]

@@ -16,7 +16,7 @@ from pipeline.runtime.code_digest import code_digest
 from pipeline.runtime.files import digest_of
 from pipeline.search.context import SearchContext
 from pipeline.search.launches import launch_key
-from pipeline.search.results import Trial, TrialResult
+from pipeline.search.results import REJECTED_FOR_ACCURACY, Trial, TrialResult
 
 Scores = TypeVar("Scores", bound=BaseModel)
 
@@ -51,6 +51,10 @@ def _reference(context: SearchContext, task: Task) -> tuple[Trial, Answers] | No
     return None
 
 
+def _all_refused(answers: Answers) -> bool:
+    return all(answer.refusal for answer in answers.rows)
+
+
 def _judge_answers(
     context: SearchContext, task: Task, trial: Trial, answers: Answers
 ) -> dict[str, Any]:
@@ -61,8 +65,14 @@ def _judge_answers(
         "findings": task.findings(answers, trial.label),
     }
     reference, their_answers = _reference(context, task) or (trial, answers)
+    # The server's message may quote the user's text, so these point to the log.
+    if _all_refused(answers):
+        return facts | {"objections": ["its server refused every request, and its log says why"]}
     if reference == trial:
         return facts
+    if accuracy and _all_refused(their_answers):  # any candidate would pass against scores of 0
+        objection = f"its accuracy can't be judged, as {reference.label} refused every request"
+        return facts | {"objections": [objection]}
     facts |= {
         "compared_with": reference.label,
         "length_ratio": length_ratio(answers, their_answers),
@@ -72,7 +82,7 @@ def _judge_answers(
         comparison = compare(accuracy, theirs, context.recipe.evaluation.max_drop)
         facts["accuracy"] = accuracy.model_copy(update={"comparison": comparison})
         if comparison.outcome == "rejected":
-            facts["objections"] = [f"rejected for accuracy: {describe(comparison)}"]
+            facts["objections"] = [f"{REJECTED_FOR_ACCURACY}: {describe(comparison)}"]
     return facts
 
 

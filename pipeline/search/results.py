@@ -17,6 +17,7 @@ from pipeline.findings import Finding
 from pipeline.record import Record
 
 Phase = Literal["search", "confirmation", "final check"]
+REJECTED_FOR_ACCURACY = "rejected for accuracy"
 
 
 class _Aliased(Record):
@@ -83,6 +84,11 @@ class TrialResult(Record):
     @property
     def qualifies(self) -> bool:
         return bool(self.measured and self.measured.meets_slo and not self.objections)
+
+    @property
+    def is_rejected_for_accuracy(self) -> bool:
+        comparison = self.accuracy.comparison if self.accuracy else None
+        return comparison is not None and comparison.outcome == "rejected"
 
     @property
     def merit(self) -> float:

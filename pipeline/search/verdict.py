@@ -58,10 +58,27 @@ def _comparisons(standings: Standings, winner: Trial) -> Iterator[str]:
 
 def _quality(result: TrialResult) -> Iterator[str]:
     if accuracy := result.accuracy:
-        scored = f"It scores {accuracy.score:.1%} on {accuracy.samples:,} rows ({accuracy.scorer})"
+        low, high = accuracy.interval
+        scored = (
+            f"It scores {accuracy.score:.1%} (95% interval {low:.1%} to {high:.1%}) on "
+            f"{accuracy.samples:,} rows, by the {accuracy.scorer} scorer"
+        )
         if accuracy.comparison:
             scored += f". Against {result.compared_with}, {describe(accuracy.comparison)}"
         yield f"{scored}."
+
+
+def _rejected_for_accuracy(standings: Standings) -> Iterator[str]:
+    latest = {one.trial.label: one for done in standings.rounds for one in done.results}
+    named = [
+        f"{label} ({one.accuracy.score:.1%})"
+        for label, one in latest.items()
+        if one.accuracy and one.is_rejected_for_accuracy
+    ]
+    if len(named) > 1:
+        yield f"{', '.join(named[:-1])} and {named[-1]} were rejected for accuracy."
+    elif named:
+        yield f"{named[0]} was rejected for accuracy."
 
 
 def _length_notes(finalists: Sequence[TrialResult]) -> Iterator[str]:
@@ -77,10 +94,11 @@ def why_it_won(standings: Standings, winner: Trial) -> str:
     """From the confirmed figures alone."""
     measured = _measured(standings, winner)
     sentences = [f"{winner.label} ran at {measured} over {_count(len(measured.starts))}."]
-    sentences += _comparisons(standings, winner)
     sentences += [
         text for one in standings.finalists if one.trial == winner for text in _quality(one)
     ]
+    sentences += _comparisons(standings, winner)
+    sentences += _rejected_for_accuracy(standings)
     if payoff := payoff_of(standings, winner):
         sentences += [flag.reason for flag in speculation_flags(standings.context, winner)]
         sentences += payoff_sentences(payoff)
@@ -88,7 +106,8 @@ def why_it_won(standings: Standings, winner: Trial) -> str:
     sentences += [
         f"{one.trial.label} dropped out in confirmation: {one.problem}."
         for one in standings.finalists
-        if one.objections or (one.problem and one.merit > measured.merit)
+        if not one.is_rejected_for_accuracy
+        and (one.objections or (one.problem and one.merit > measured.merit))
     ]
     if is_host_bound(measured):
         sentences.append("The server is bound by the host's CPU, so smaller weights gain little.")
