@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from pipeline.cli.column_option import Column, columns_from
 from pipeline.cli.frame import Engine, Profile, Reply, Trust, given, words
 from pipeline.errors import BadInput
 
@@ -48,6 +49,10 @@ def _show_benchmark(result: "Benchmark") -> None:
                 row[f"{rank} (95% interval)"] = f"{number(one.value)} ({ends})"
             rows.append(row)
     tables.table(rows)
+    if any("?" in cell for row in rows for cell in row.values()):
+        tables.say(
+            "A ? is a bound that so few requests can't give. Raise --probe-s or --rounds.", "dim"
+        )
     tables.say(
         "\nThe first request, left out above, had a TTFT of "
         f"{number(measured.first_request_ms or 0)} ms."
@@ -95,6 +100,7 @@ def bench(
     ttft_ms: Annotated[float | None, Option(help="The SLO's limit on the first token.")] = None,
     tpot_ms: Annotated[float | None, Option(help="The SLO's limit on later tokens.")] = None,
     data: Annotated[str | None, Option(help="Send the requests in this file.")] = None,
+    column: Column = None,
     trace: Annotated[str | None, Option(help="Take the lengths from this file.")] = None,
     temperature: Annotated[
         float | None, Option(help="Default: the request's or the model's; 0 for given lengths.")
@@ -131,12 +137,15 @@ def bench(
     options = settings | {"sampling": _sampling(sampling or []) | given(temperature=temperature)}
     workload = validated(Workload, options, "The options")
     tuning = Tuning(rounds=rounds, probe_s=probe_s)
+    if (columns := columns_from(column)) and not data:
+        raise BadInput("--column names the columns of --data, so give that too.")
     if target.startswith(("http://", "https://")):
         result = bench_url(
             target,
             workload,
             tuning,
             data=data,
+            columns=columns,
             tokenizer=tokenizer,
             model=model,
             api_key=os.environ.get("VLLM_API_KEY"),
@@ -147,13 +156,16 @@ def bench(
             workload if settings else None,
             tuning,
             data=data,
+            columns=columns,
             profile=profile,
             engine=words(engine),
             trust=trust,
             sampling=workload.sampling,
         )
     else:
-        result = bench_model(target, workload, tuning, data=data, engine=words(engine))
+        result = bench_model(
+            target, workload, tuning, data=data, columns=columns, engine=words(engine)
+        )
     return Reply(result, lambda: _show_benchmark(result), int(not result.measured.meets_slo))
 
 

@@ -50,7 +50,9 @@ class _Display(logging.Handler):
             return
         if new := event.stage not in self.rows:
             self.rows[event.stage] = self.bars.add_task(event.stage, total=None, detail="")
-        detail = printable(event.detail) + f" {event.done}/{event.total}" * bool(event.total)
+        detail = printable(event.detail)
+        if event.total > 1:  # "0/1" tells nothing
+            detail += f" {event.done}/{event.total}"
         self.bars.update(
             self.rows[event.stage], total=event.total or None, completed=event.done, detail=detail
         )

@@ -14,8 +14,9 @@ from pipeline.errors import BadInput
 def _show_score(score: float, interval: tuple[float, float] | None, detail: str) -> None:
     from pipeline.cli import tables
 
-    ends = f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
-    tables.say(f"Score: {score:.3f}{ends}", "bold")
+    form = ".1%" if 0 <= score <= 1 else ".3f"  # an lm-eval metric, such as BLEU, may be no share
+    ends = f" (95% interval {interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+    tables.say(f"Score: {score:{form}}{ends}", "bold")
     tables.say(detail)
 
 

@@ -53,11 +53,12 @@ def serve(
             server.process.guard.wait()
             raise server.death("stopped")
 
-    return Reply(
-        {"url": url, "model": name, "log": str(log)},
-        lambda: say(f"Serving {name} at {url}. {title} logs to {log}. Ctrl-C stops it."),
-        then=stay,
-    )
+    def show() -> None:
+        if verify:
+            say(f"The release's signature was verified with {verify}.")
+        say(f"Serving {name} at {url}. {title} logs to {log}. Ctrl-C stops it.")
+
+    return Reply({"url": url, "model": name, "log": str(log)}, show, then=stay)
 
 
 COMMANDS = [serve]

@@ -81,7 +81,9 @@ class Release:
                 ]
                 if faults:
                     raise Rejected(
-                        f"{called or self.folder / name} is not what was measured: {some(faults)}."
+                        f"{called or self.folder / name} is not what was measured: {some(faults)}. "
+                        "Pull the release again into an empty folder. If the registry's own copy "
+                        "is damaged, publish it again from a good one."
                     )
 
 

@@ -105,7 +105,9 @@ def validated(kind: type[M], document: Any, origin: str) -> M:
             problem = error["msg"].removeprefix("Value error, ")
             if error.get("ctx", {}).get("pattern") == NAME_PATTERN:
                 problem = "Registries take only ASCII letters and digits, and then also . _ and -"
-            lines.append(f"{where}: " * bool(where) + problem + f" (found {found!r})" * quoted)
+            if quoted:
+                problem += f" (found {found!r})"
+            lines.append(f"{where}: {problem}" if where else problem)
         raise BadInput("\n".join(redact(f"{origin}: {line}") for line in lines)) from None
 
 
@@ -122,12 +124,14 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
         value = getattr(section, key)
         return section.model_copy(update={key: value and source(value)})
 
-    def place(target: str) -> str:
+    def absolute(target: str) -> str:
         return target if "://" in target else str((folder / Path(target).expanduser()).resolve())
 
     file, colon, function = recipe.evaluation.scorer.rpartition(":")
     scorer = (
-        f"{place(file)}:{function}" if colon and file.endswith(".py") else recipe.evaluation.scorer
+        f"{absolute(file)}:{function}"
+        if colon and file.endswith(".py")
+        else recipe.evaluation.scorer
     )
     engine = recipe.engine
     if engine.command and "/" in engine.command[0]:
@@ -150,7 +154,7 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
                 for one in recipe.targets
             ),
             "engine": engine,
-            "publish": recipe.publish and tuple(map(place, recipe.publish)),
+            "publish": recipe.publish and tuple(map(absolute, recipe.publish)),
         }
     )
 

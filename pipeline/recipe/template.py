@@ -15,7 +15,10 @@ version: 1
 name: {name}
 base: {base}  # a hub id or a folder
 adapters: {adapters}  # none: ship the base as it is
-data: {data}  # split into calibration, held-out drift text and benchmark prompts
+data: {data}  # split: some rows calibrate, and the rest judge accuracy, drift and speed
+
+# Accuracy on your task. Name rows that the model was not trained on, or the score is too high.
+# evaluation: {{data: test.jsonl, scorer: auto, max_drop: 0.03}}
 
 # Default: what the plan finds worth trying on the target.
 # candidates: [bf16, fp8, int8, awq, gptq]
@@ -23,7 +26,11 @@ data: {data}  # split into calibration, held-out drift text and benchmark prompt
 # Limits on drift from the merged model, on held-out data.
 quality: {{max_kl: 0.10, min_top1: 0.88}}
 
-# What "fastest" means. Default: throughput at 64 streams, with the lengths in the data.
+# Train a draft model for speculative decoding: on, off, or auto for where it should pay.
+# speculation: auto
+
+# What "fastest" means. Default: throughput with the lengths in the data, at 64 streams on a GPU
+# and 4 on a CPU.
 # workload: {{objective: goodput, slo: {{ttft_ms: 500, tpot_ms: 30}}}}
 
 # Default: this machine. For another card, a run prepares the artifacts and stops.

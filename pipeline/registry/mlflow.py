@@ -1,6 +1,7 @@
 """The MLflow Model Registry. A release's files are the artifacts of one run."""
 
 import json
+import logging
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,9 @@ try:
     from mlflow.entities import ViewType
 except ImportError:
     raise needs_extra("mlflow") from None
+
+# It announces a wait of "up to 300 seconds" for every new version, which is ready at once.
+logging.getLogger("mlflow.store.model_registry.abstract_store").setLevel(logging.WARNING)
 
 EXPERIMENT, DATABRICKS_EXPERIMENT = "tuneship", "/Shared/tuneship"
 

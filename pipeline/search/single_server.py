@@ -35,7 +35,7 @@ from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.findings import Finding, Rule
 from pipeline.manifest import Release
 from pipeline.manifest.serve import launch_of
-from pipeline.recipe import Tuning, Workload
+from pipeline.recipe import Columns, Tuning, Workload
 from pipeline.record import Record
 from pipeline.runtime import progress
 from pipeline.runtime.device_lock import exclusive_use
@@ -64,7 +64,7 @@ class Benchmark(Record):
 
 
 def _requests(
-    workload: Workload, data: str | None, model: Path | None, context: int
+    workload: Workload, data: str | None, columns: Columns | None, model: Path | None, context: int
 ) -> list[Request]:
     if not data:
         vocabulary = Checkpoint(model).config.get("vocab_size") if model else None
@@ -74,14 +74,14 @@ def _requests(
             )
         return build_requests(workload, random_text(vocabulary), context)
     if model:
-        rows = rows_of(data, load_tokenizer(model), limit=MOST_ROWS)
+        rows = rows_of(data, load_tokenizer(model), columns=columns, limit=MOST_ROWS)
         return build_requests(workload, rows, context)
     if workload.trace or workload.input_tokens:
         raise BadInput(
             "To cut prompts of given lengths from data, name the model's tokenizer with "
             "--tokenizer. To send the data's own requests, leave the lengths out."
         )
-    rows = [estimated_row(one) for one in by_content(read_examples(data))[:MOST_ROWS]]
+    rows = [estimated_row(one) for one in by_content(read_examples(data, columns))[:MOST_ROWS]]
     own_lengths = workload.model_copy(update={"output_tokens": None})
     requests = build_requests(own_lengths, rows, context * 3 // 4)  # the estimates may be low
     if not workload.output_tokens:
@@ -126,13 +126,16 @@ def bench_url(
     tuning: Tuning,
     *,
     data: str | None = None,
+    columns: Columns | None = None,
     tokenizer: str | None = None,
     model: str | None = None,
     api_key: str | None = None,
 ) -> Benchmark:
     served = served_model(url, model, api_key)
     folder = fetch_model(tokenizer, weights=False).folder if tokenizer else None
-    agreed = negotiate(served, _requests(workload, data, folder, served.context or UNKNOWN_CONTEXT))
+    agreed = negotiate(
+        served, _requests(workload, data, columns, folder, served.context or UNKNOWN_CONTEXT)
+    )
     result = _measure(agreed.endpoint, agreed.requests, workload, tuning, cpu=False)
     measured = result.measured.model_copy(update={"first_request_ms": 1000 * agreed.first.ttft})
     findings = [*agreed.findings, *result.findings]
@@ -163,13 +166,14 @@ def bench_model(
     tuning: Tuning,
     *,
     data: str | None = None,
+    columns: Columns | None = None,
     flags: Mapping[str, Any] | None = None,
     engine: Sequence[str] | None = None,
 ) -> Benchmark:
     folder, machine, flags = fetch_model(model).folder, this_machine(), dict(flags or {})
     found = DEFAULT_ENGINE.find(engine, machine, None, flags)
     context = found.context_length(Checkpoint(folder).config, flags, None)
-    requests = _requests(workload, data, folder, context)
+    requests = _requests(workload, data, columns, folder, context)
     defaults = [*found.default_flags(machine.device), *found.chat_flags(folder, flags)]
     needed = {flag.name: flag.value for flag in defaults}
     env = found.launch_env(machine.device, {}, None)
@@ -183,6 +187,7 @@ def bench_release(
     tuning: Tuning,
     *,
     data: str | None = None,
+    columns: Columns | None = None,
     profile: str | None = None,
     engine: Sequence[str] | None = None,
     trust: bool = False,
@@ -194,7 +199,9 @@ def bench_release(
     own = workload or chosen.workload.model_copy(update={"trace": None})
     own = own.model_copy(update={"sampling": {**own.sampling, **(sampling or {})}})
     if workload or data:
-        requests = _requests(own, data, launch.model, chosen.startup.context or UNKNOWN_CONTEXT)
+        requests = _requests(
+            own, data, columns, launch.model, chosen.startup.context or UNKNOWN_CONTEXT
+        )
     else:
         requests = synthetic_requests(
             chosen.lengths, Checkpoint(launch.model).config.get("vocab_size")

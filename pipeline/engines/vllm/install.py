@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -68,6 +69,11 @@ def finished_mark(cpu: bool) -> Path:
     return cache_folder() / name / "installed"
 
 
+@cache
+def _give_cpu_notice_once() -> None:
+    progress.log.warning("%s", CPU_NOTICE)
+
+
 def installed_vllm(cpu: bool) -> Path:
     """The path of the `vllm` command."""
     home = (whole := finished_mark(cpu)).parent
@@ -77,7 +83,7 @@ def installed_vllm(cpu: bool) -> Path:
             f"{python}. Put a vllm on PATH, or name one in engine.command."
         )
     if cpu:
-        progress.log.warning("%s", CPU_NOTICE)
+        _give_cpu_notice_once()
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(home.with_name(f"{home.name}.lock")):
         if not whole.exists():
