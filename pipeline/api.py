@@ -14,7 +14,7 @@ from pipeline.manifest.serve import serve
 from pipeline.merge import merge
 from pipeline.plan import plan
 from pipeline.quantize import quantize
-from pipeline.recipe import Adapter, Calibration, Quality, Tuning, Workload
+from pipeline.recipe import Adapter, Calibration, Columns, Quality, Tuning, Workload
 from pipeline.registry import promote, publish, pull, release_of, versions
 from pipeline.search.single_server import bench_model, bench_release, bench_url
 
@@ -22,6 +22,7 @@ __all__ = [
     "Adapter",
     "BadInput",
     "Calibration",
+    "Columns",
     "EnvironmentFailure",
     "Inconclusive",
     "Quality",
