@@ -1,7 +1,7 @@
 """One adapter's settings and tensors, refused if they are damaged or can't be merged."""
 
 import dataclasses
-import pickle
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,11 @@ from pipeline.checkpoint import values
 from pipeline.checkpoint.tensors import Shape, read_header
 from pipeline.errors import BadInput
 from pipeline.findings import Finding, some
-from pipeline.merge import rules
+from pipeline.merge import mlx, rules
 from pipeline.merge.keys import Key, parse_key
 from pipeline.merge.settings import is_set, lora_settings
-from pipeline.merge.sources import ADAPTER_CONFIG, AdapterFiles
+from pipeline.merge.sources import AdapterFiles
+from pipeline.merge.weight_files import ADAPTER_CONFIG
 
 RETIRED = {"merge_weights", "enable_lora", "unsloth_fixed", "use_moslora", "runtime_config"}
 UNMERGEABLE = {
@@ -61,6 +62,8 @@ class LoadedAdapter:
 
 def read_config(files: AdapterFiles) -> Any:
     written, path = files.settings, files.folder / ADAPTER_CONFIG
+    if files.is_mlx:
+        written = mlx.peft_settings(written, path)
     settings = {name: value for name, value in written.items() if is_set(value)}
     if (kind := str(settings.get("peft_type", "LORA")).upper()) != "LORA":
         raise BadInput(
@@ -92,16 +95,30 @@ def notes_on(files: AdapterFiles) -> Iterator[Finding]:
     if files.folder != files.source.folder:
         yield rules.CHECKPOINT_CHOSEN.found(f"Took {files.folder.name} from {files.source.name}.")
     known = {field.name for field in dataclasses.fields(LoraConfig)} | RETIRED
-    if unknown := sorted(k for k, value in files.settings.items() if value and k not in known):
+    settings = files.settings
+    if files.is_mlx:  # the rest of its config is the training run's arguments
+        settings, known = settings["lora_parameters"], {"rank", "scale", "dropout", "keys"}
+    if unknown := sorted(k for k, value in settings.items() if value and k not in known):
         yield rules.UNKNOWN_SETTING.found(f"{ADAPTER_CONFIG} sets {some(unknown)}.", keys=unknown)
+    others = files.other_weights
+    for rule, verb, paths in (
+        (rules.SIDE_WEIGHTS_MERGED, "Merged", others.trained_whole),
+        (rules.WEIGHTS_LEFT_OUT, "Did not merge", [*others.left_out, *others.unknown]),
+    ):
+        if names := [os.path.relpath(path, files.folder) for path in paths]:
+            yield rule.found(
+                f"{verb} {some(names)}, beside {files.weights_file.name}.", files=names
+            )
 
 
 def read_pickle(path: Path) -> dict[str, Tensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+    except Exception:  # the unpickler raises almost anything on bytes that are no pickle
         tensors = None
-    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+    if not isinstance(tensors, dict) or not all(
+        isinstance(k, str) and isinstance(t, Tensor) for k, t in tensors.items()
+    ):
         raise BadInput(
             f"{path} is damaged, or holds more than tensors. Pickled code is never run; "
             "save it again as safetensors."
@@ -110,10 +127,40 @@ def read_pickle(path: Path) -> dict[str, Tensor]:
 
 
 def _read_parts(path: Path) -> list[Part]:
-    if path.suffix == ".bin":
+    if path.suffix.lower() != ".safetensors":
         return [Part(parse_key(k), tuple(t.shape), t.detach) for k, t in read_pickle(path).items()]
     slots = read_header(path)
     return [Part(parse_key(k), slot.shape, partial(values.read, slot)) for k, slot in slots.items()]
+
+
+def _mlx_parts(path: Path) -> list[Part]:
+    return [
+        Part(dataclasses.replace(parse_key(renamed), text=name), shape, load)
+        for name, renamed, shape, load in mlx.read_tensors(path)
+    ]
+
+
+def _parts_trained_whole(files: AdapterFiles) -> Iterator[Part]:
+    for path in files.other_weights.trained_whole:
+        for part in _read_parts(path):
+            key = dataclasses.replace(part.key, text=f"{part.key.text} in {path.name}")
+            yield dataclasses.replace(part, key=key)
+
+
+def _refuse_unknown_weights(files: AdapterFiles) -> None:
+    """Refuse a file of whole tensors under an unknown name: it may be part of the fine-tune."""
+    for path in files.other_weights.unknown:
+        try:
+            keys = [part.key for part in _read_parts(path)]
+        except BadInput:
+            continue  # not a state dict; notes_on reports it
+        if keys and not any("lora_" in key.text for key in keys):
+            raise BadInput(
+                f"{path} holds tensors that are not in {files.weights_file.name} "
+                f"({some([key.text for key in keys])}). If they were trained with the adapter, "
+                f"rename the file to non_lora_{path.name} to merge them. If not, move it out of "
+                "the folder."
+            )
 
 
 def _refuse_damage(adapter: LoadedAdapter) -> None:
@@ -147,6 +194,9 @@ def _refuse_damage(adapter: LoadedAdapter) -> None:
 
 
 def load_adapter(files: AdapterFiles) -> LoadedAdapter:
-    adapter = LoadedAdapter(files, read_config(files), _read_parts(files.weights_file))
+    config, read = read_config(files), _mlx_parts if files.is_mlx else _read_parts
+    own = read(files.weights_file)
+    adapter = LoadedAdapter(files, config, [*own, *_parts_trained_whole(files)] if own else [])
     _refuse_damage(adapter)
+    _refuse_unknown_weights(files)
     return adapter

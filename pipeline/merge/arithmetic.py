@@ -1,15 +1,14 @@
 """peft's own layers, given one module's tensors at a time."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft import LoraConfig
 from peft.tuners.lora import layer as peft_layers
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
-from pipeline.errors import BadInput
 from pipeline.merge.base import Base
 from pipeline.merge.edits import Lora
 
@@ -48,32 +47,15 @@ class RowMerger:
         layer.merged_adapters.clear()
 
 
-def expert_updates(base: Base, name: str, loras: list[Lora]) -> dict[str, Tensor]:
-    """The update of a fused experts parameter, cut into the tensors that the base stores."""
-    path, _, attribute = name.rpartition(".")
-    shape = base.parameters[name].shape
+def fused_update(base: Base, name: str, lora: Lora) -> Callable[[int], Tensor]:
+    """A function that gives one expert's update, as transformers holds that expert."""
+    experts, *shape = base.parameters[name].shape
     holder: Any = nn.Module()
-    holder.register_parameter(attribute, nn.Parameter(torch.zeros(1).expand(shape), False))
-    holder.is_transposed = getattr(base.model.get_submodule(path), "is_transposed", False)
-    update = torch.zeros(shape)
-    for lora in loras:
-        with warnings.catch_warnings(action="ignore"):
-            layer = _peft_layer(peft_layers.ParamWrapper, holder, lora, parameter_name=attribute)
-        for factor, part in ((layer.lora_A[NAME], lora.a), (layer.lora_B[NAME], lora.b)):
-            if part.shape != tuple(factor.weight.shape):
-                raise BadInput(
-                    f"{part.key.text} has the shape {list(part.shape)}, and this peft lays it out "
-                    f"as {list(factor.weight.shape)}. Merge it with the peft that trained it."
-                )
-            factor.weight.data = part.load().float()
-        update += layer.get_delta_weight(NAME)
-    pieces = base.pieces[name]
-    if len(pieces) == 1 and base.shape(pieces[0]) == tuple(shape):
-        return {pieces[0]: update}
-    updates: dict[str, Tensor] = revert_weight_conversion(base.model, {name: update})
-    if {k: tuple(t.shape) for k, t in updates.items()} != {k: base.shape(k) for k in pieces}:
-        raise BadInput(
-            f"Can't tell how {name} maps to the experts in {base.checkpoint.folder}. "
-            "Load and save the base with this transformers, then merge into that copy."
-        )
-    return updates
+    holder.weight = nn.Parameter(torch.zeros(1).expand(experts, *shape), False)
+    holder.is_transposed = getattr(base.module_of(name), "is_transposed", False)
+    with warnings.catch_warnings(action="ignore"):
+        layer = _peft_layer(peft_layers.ParamWrapper, holder, lora, parameter_name="weight")
+    layer.lora_A[NAME].weight.data = lora.a.load().float()
+    layer.lora_B[NAME].weight.data = lora.b.load().float()
+    left, right, scale = layer.get_delta_factors(NAME)
+    return lambda index: scale * left[index] @ right[index]

@@ -1,16 +1,20 @@
 """The base's tensors under both of their names: as stored, and as transformers calls them."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Transpose
 
 from pipeline.checkpoint import values
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.loading import Model, runtime_names
 from pipeline.checkpoint.tensors import Shape
 from pipeline.errors import BadInput
+from pipeline.merge.experts import ExpertMatrix, expert_matrices
 
 
 @dataclass(frozen=True)
@@ -67,20 +71,77 @@ class Base:
             values.read(slots[self.head]), values.read(slots[self.embedding])
         )
 
+    def module_of(self, parameter: str) -> Any:
+        return self.model.get_submodule(parameter.rpartition(".")[0])
+
+    def is_fused(self, name: str) -> bool:
+        """Whether `name` is a parameter that holds one matrix for each expert."""
+        return name in self.parameters and self.parameters[name].ndim == 3 and "conv" not in name
+
+    @cached_property
+    def experts(self) -> dict[str, ExpertMatrix]:
+        """Each expert's matrices, by stored name. Those that are stored fused are given a name."""
+        found = {}
+        for name in filter(self.is_fused, self.pieces):
+            pieces = self.pieces[name]
+            for matrix in expert_matrices(name, self.module_of(name)):
+                names = matrix.names(pieces[0])
+                if len(self.shape(pieces[0])) == 3:
+                    found[names[0]] = matrix
+                elif stored := next((n for n in names if n in self.runtime), None):
+                    found[stored] = matrix
+        return found
+
+    @cached_property
+    def _transposed_on_load(self) -> list[str]:
+        return [
+            pattern
+            for converter in get_model_conversion_mapping(self.model)
+            if [type(step) for step in getattr(converter, "operations", ())] == [Transpose]
+            for pattern in converter.target_patterns
+        ]
+
+    def may_be_stored_transposed(self, name: str) -> bool:
+        """Whether the family's checkpoints exist with this fused parameter both ways round."""
+        return any(re.search(pattern, name) for pattern in self._transposed_on_load)
+
+    def is_stored_transposed(self, name: str) -> bool:
+        """Whether the file holds each expert of a fused parameter transposed."""
+        if not self.may_be_stored_transposed(name):
+            return False
+        module = name.rpartition(".")[0]
+        swapped = [
+            other
+            for other in filter(self.is_fused, self.pieces)
+            if other.startswith(f"{module}.")
+            and self.shape(self.pieces[other][0]) != tuple(self.parameters[other].shape)
+        ]
+        if swapped and name not in swapped:
+            raise BadInput(
+                f"{self.checkpoint.folder} stores its experts transposed, but those in {name} are "
+                "square, and transformers loads square ones without transposing them. Training saw "
+                "other weights than the file means, so no merge can be right. Transpose all the "
+                "base's experts into transformers' layout, and train on that copy."
+            )
+        return bool(swapped)
+
     def source(self, stored: str) -> str:
         return stored if stored in self.checkpoint.tensors else self.embedding
 
     def shape(self, name: str) -> Shape:
         if name in self.runtime:
             return self.checkpoint.tensors[self.source(name)].shape
-        return tuple(self.parameters[name].shape)
+        if name in self.parameters:
+            return tuple(self.parameters[name].shape)
+        matrix = self.experts[name]
+        return tuple(matrix.view(self.parameters[matrix.parameter][0]).shape)
 
     def is_transposed(self, stored: str) -> bool:
         """Embeddings and GPT-2's Conv1D hold a row for each input, whatever the adapter says."""
-        name = self.runtime[stored]
-        if name not in self.parameters:
+        name = self.runtime.get(stored)
+        if name is None or name not in self.parameters:
             return False
-        module = self.model.get_submodule(name.rpartition(".")[0])
+        module = self.module_of(name)
         return isinstance(module, torch.nn.Embedding) or type(module).__name__ == "Conv1D"
 
     def names(self, target_parameters: list[str]) -> dict[str, str]:
@@ -93,6 +154,9 @@ class Base:
                 known[name] = pieces[0]
             if parameter.ndim == 3 and is_targeted(name, target_parameters):
                 fused.setdefault(name.rpartition(".")[0], []).append(name)
+        for name, matrix in self.experts.items():
+            for spelling in matrix.names(self.pieces[matrix.parameter][0]):
+                known.setdefault(spelling, name)
         # peft wraps a module once for each targeted parameter, the first of them innermost.
         for module, names in fused.items():
             for depth, name in enumerate(reversed(names)):

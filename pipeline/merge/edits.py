@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
@@ -12,7 +12,8 @@ from pipeline.findings import Finding, some
 from pipeline.merge import rules
 from pipeline.merge.adapter import LoadedAdapter, Part
 from pipeline.merge.base import Base, is_targeted
-from pipeline.merge.keys import Key, Renaming, Role, renamings
+from pipeline.merge.keys import Key, Renaming, Role, parse_key, renamings
+from pipeline.merge.orientation import orient
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,9 @@ def _expected_shape(base: Base, key: Key, name: str, rank: int) -> list[int | No
     return sizes.get(key.role, [outputs])
 
 
-def _is_fused(base: Base, name: str) -> bool:
-    return name in base.parameters and base.parameters[name].ndim == 3 and "conv" not in name
-
-
 def _misfit(base: Base, part: Part, name: str) -> str | None:
-    if part.key.factor and _is_fused(base, name):
-        return None  # peft lays these out, and they are checked against its layer
+    if part.key.factor and base.is_fused(name):
+        return None  # orient checks these
     rank = part.shape[0 if part.key.role == "A" else -1] if part.shape else 0
     expected = _expected_shape(base, part.key, name, rank)
     if len(expected) == len(part.shape) and all(
@@ -84,6 +81,27 @@ def _misfit(base: Base, part: Part, name: str) -> str | None:
     )
 
 
+def _bind_mlx_embedding(
+    base: Base, adapter: LoadedAdapter, bound: dict[str, dict[Role, Part]]
+) -> None:
+    """Name the embedding's factors as peft does. In mlx-lm they also adapt a tied head."""
+    parts = bound[base.embedding]
+    if parts.keys() != {"A", "B"}:
+        raise adapter.refuse(
+            f"its tensors for {base.embedding} are not a plain LoRA, and mlx-lm's DoRA of an "
+            "embedding differs from peft's. Export a whole model with mlx_lm.fuse."
+        )
+    for role, part in parts.items():
+        parts[role] = replace(part, key=replace(part.key, factor=f"lora_embedding_{role}"))
+
+    def for_head(role: Role, part: Part) -> Part:
+        key = parse_key(f"{base.head.removesuffix('weight')}lora_{role}.weight")
+        return Part(key, part.shape[::-1], lambda: part.load().T)
+
+    if base.tied:
+        bound[base.head] = {"A": for_head("A", parts["B"]), "B": for_head("B", parts["A"])}
+
+
 def bind(base: Base, adapter: LoadedAdapter) -> Binding:
     known = base.names(adapter.config.target_parameters or [])
     by_key = {part.key: part for part in adapter.parts}
@@ -95,6 +113,12 @@ def bind(base: Base, adapter: LoadedAdapter) -> Binding:
         )
     if not found:
         strays = [key.text for key in by_key if key.target not in known]
+        if all(re.search(r"\.experts\.\d+\.", stray) for stray in strays):
+            raise adapter.refuse(
+                f"it adapts experts one by one ({some(strays)}), and the base has no experts of "
+                "those names or numbers, or fuses them in a layout that transformers doesn't "
+                "declare. Merge into the checkpoint that it was trained on."
+            )
         raise adapter.refuse(
             f"{len(strays)} of {len(by_key)} tensors belong to nothing in the base, and no one "
             f"renaming fits them all: {some(strays)}. Is {base.checkpoint.folder.name} the model "
@@ -105,11 +129,15 @@ def bind(base: Base, adapter: LoadedAdapter) -> Binding:
         name = known[found[0](key.target, known)]
         if problem := _misfit(base, part, name):
             raise adapter.refuse(f"{problem}.")
-        if (twin := bound.setdefault(name, {}).setdefault(key.role, part)) is not part:
+        twin = bound.setdefault(name, {}).setdefault(key.role, part)
+        if twin is not part and (key.factor or not twin.equals(part)):
             raise adapter.refuse(
                 f"{twin.key.text} and {key.text} are the same tensor twice. "
                 "Save one adapter alone, with save_pretrained."
             )
+    orient(base, adapter, bound)
+    if adapter.files.is_mlx and base.embedding in bound:
+        _bind_mlx_embedding(base, adapter, bound)
     return Binding(adapter, found[0], bound)
 
 
@@ -130,7 +158,7 @@ def _lora(base: Base, adapter: LoadedAdapter, name: str, parts: dict[Role, Part]
     alpha = config.alpha_pattern.get(
         get_pattern_key(config.alpha_pattern, known_as), config.lora_alpha
     )
-    stacked = rank * (base.parameters[name].shape[0] if _is_fused(base, name) else 1)
+    stacked = rank * (base.parameters[name].shape[0] if base.is_fused(name) else 1)
     if (ranks := {parts["A"].shape[0], parts["B"].shape[-1]}) != {stacked}:
         raise adapter.refuse(
             f"{key.module} has rank {some(sorted(ranks))} in the file and {stacked} by the config, "
@@ -204,7 +232,9 @@ def completeness(base: Base, binding: Binding) -> Iterator[Finding]:
     adapted = {name for name, parts in binding.parts.items() if "A" in parts}
     saved = {name for name, parts in binding.parts.items() if parts.keys() & {"whole", "trained"}}
     kinds, lost, untouched = set(map(kind, adapted)), [], set()
-    for stored, name in base.runtime.items():
+    # Experts that are stored fused count where the adapter treats them one by one.
+    singles = {name: name for name in base.experts if kind(name) in kinds}
+    for stored, name in (base.runtime | singles).items():
         module = name.removesuffix(".weight")
         if stored in adapted or stored in saved or module == name:
             continue

@@ -30,7 +30,9 @@ class MergePlan:
 
     def shapes(self) -> dict[str, Shape]:
         base = self.base
-        names = [*base.checkpoint.tensors, *[base.head] * self.untie]
+        names = list(base.checkpoint.tensors)
+        if self.untie:
+            names.append(base.head)
         pair = (base.embedding, base.head, base.head.removesuffix("weight") + "bias")
         return {
             name: (self.vocabulary, *base.shape(name)[1:]) if name in pair else base.shape(name)
@@ -109,7 +111,7 @@ def _notes(inputs: MergeInputs, binding: Binding, edits: dict[str, Edit]) -> Ite
     yield from notes_on(files)
     if binding.renaming != Renaming():
         yield rules.KEYS_RENAMED.found(f"Renamed {binding.renaming}.")
-    named = str(files.settings.get("base_model_name_or_path") or "")
+    named = files.base_name
     trained_on = PurePosixPath(named.replace("\\", "/")).name
     if QUANTIZED_NAME.search(named) or any(
         "quantization_config" in home.json("config.json") for home in files.homes

@@ -12,6 +12,28 @@ KEYS_RENAMED = Rule(
     "Training wrappers change tensor names. One renaming fitted all of them.",
     "Nothing to do.",
 )
+SIDE_WEIGHTS_MERGED = Rule(
+    "side-weights-merged",
+    "info",
+    "Some trainers save the parts that they train whole, such as a vision projector, in a second "
+    "file. Its tensors replace the base's.",
+    "Nothing to do.",
+)
+WEIGHTS_LEFT_OUT = Rule(
+    "weights-not-merged",
+    "warning",
+    "A weight file beside the adapter is neither the adapter, nor the trainer's state, nor a known "
+    "file of parts that were trained whole.",
+    "Nothing to do if it is an export or a copy. If it holds trained parts of the model, put it in "
+    "the adapter's folder under a name that starts with non_lora_.",
+)
+DEQUANTIZED = Rule(
+    "base-dequantized",
+    "info",
+    "Rounding a sum back to MXFP4 would lose the update, so the experts are written in bfloat16, "
+    "which takes 3.8 times their space.",
+    "Nothing to do.",
+)
 UNTIED = Rule(
     "head-untied",
     "info",

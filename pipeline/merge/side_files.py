@@ -85,6 +85,7 @@ def write_side_files(inputs: MergeInputs, out: Path, rows: int | None, untie: bo
     raw = homes[-1].json(CONFIG)
     if rows != Config(raw).get("vocab_size"):
         set_everywhere(raw, "vocab_size", rows)
+    raw.pop("quantization_config", None)  # an MXFP4 base is written dequantized
     if untie:
         set_everywhere(raw, "tie_word_embeddings", False)
     if raw != homes[-1].config.raw:
@@ -97,7 +98,8 @@ def training_context(inputs: MergeInputs) -> Iterator[Finding]:
 
     def described(config: Config) -> str:
         rope = ropes(config).get("full_attention")
-        return f"{config.get('max_position_embeddings')} positions" + f", {rope}" * bool(rope)
+        positions = f"{config.get('max_position_embeddings')} positions"
+        return f"{positions}, {rope}" if rope else positions
 
     *trained, base = _homes(inputs)
     for home in trained:

@@ -10,12 +10,18 @@ from typing import Any
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.source import HUB_ID, Origin, Source, fetch, fetch_model
 from pipeline.errors import BadInput
+from pipeline.merge.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MLX_WEIGHTS,
+    TRAINED_WHOLE,
+    WeightFiles,
+    weight_files,
+)
 from pipeline.recipe import Adapter
 from pipeline.runtime.files import read_json
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-QUANTIZED_NAME = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.I)
+QUANTIZED_NAME = re.compile(r"((-unsloth)?-bnb|-mlx)?-[2-8]bit(-dwq|-mlx)?$", re.I)
 MAX_NAME_LENGTH = 255
 
 
@@ -41,6 +47,20 @@ class AdapterFiles:
         raise BadInput(f"{self.folder} has no {' or '.join(ADAPTER_WEIGHTS)}.")
 
     @property
+    def is_mlx(self) -> bool:
+        return self.weights_file.name == MLX_WEIGHTS
+
+    @property
+    def base_name(self) -> str:
+        """The model that it was trained on, as peft or mlx-lm recorded it."""
+        return str(self.settings.get("base_model_name_or_path") or self.settings.get("model") or "")
+
+    @property
+    def other_weights(self) -> WeightFiles:
+        is_checkpoint = _step_of(self.folder) is not None
+        return weight_files(self.folder, self.folder.parent if is_checkpoint else None)
+
+    @property
     def homes(self) -> list[Checkpoint]:
         """Where training may have left a tokenizer. Trainers keep it above the checkpoints."""
         above = [self.folder.parent] if _step_of(self.folder) is not None else []
@@ -48,7 +68,8 @@ class AdapterFiles:
 
     def origin(self) -> AdapterOrigin:
         sides = [path for home in self.homes for path in home.side_files]
-        files = [self.folder / ADAPTER_CONFIG, self.weights_file, *sides]
+        others = [*self.other_weights.trained_whole, *self.other_weights.unknown]
+        files = [self.folder / ADAPTER_CONFIG, self.weights_file, *others, *sides]
         return AdapterOrigin(**dict(self.source.origin(files)), weight=self.weight)
 
 
@@ -78,11 +99,13 @@ def _adapter_folder(folder: Path) -> Path:
 
 def fetch_adapter(adapter: Adapter) -> AdapterFiles:
     source = fetch(adapter.path, *([name] for name in ADAPTER_WEIGHTS))
+    if source.commit:
+        fetch(f"{source.name}@{source.commit}", TRAINED_WHOLE)
     return AdapterFiles(source, _adapter_folder(source.folder), adapter.weight)
 
 
 def own_base(adapter: AdapterFiles) -> str:
-    name = str(adapter.settings.get("base_model_name_or_path") or "")
+    name = adapter.base_name
     if QUANTIZED_NAME.search(name):
         raise BadInput(
             f"{adapter.folder} was trained on {name}, and a sum can't be stored in its quantized "

@@ -43,9 +43,15 @@ class Verification(Record):
     findings: list[Finding] = []
 
 
+def is_mxfp4(base: Checkpoint) -> bool:
+    """Whether the base holds its experts in MXFP4 as gpt-oss does, which a merge dequantizes."""
+    method = base.config.get("quantization_config", {}).get("quant_method")
+    return bool(method == "mxfp4") and any(name.endswith("_blocks") for name in base.tensors)
+
+
 def refuse_unmergeable_base(inputs: MergeInputs) -> None:
     base = Checkpoint(inputs.base.folder)
-    if quantized := base.config.get("quantization_config"):
+    if (quantized := base.config.get("quantization_config")) and not is_mxfp4(base):
         raise BadInput(
             f"{inputs.base.name} is quantized ({quantized.get('quant_method', 'unknown method')}), "
             "and rounding a sum back into it would lose the update. Use the 16-bit model as the "
@@ -61,6 +67,11 @@ def refuse_unmergeable_base(inputs: MergeInputs) -> None:
 
 @contextmanager
 def _as_safetensors(base: Checkpoint, scratch: Path | None) -> Iterator[Checkpoint]:
+    if is_mxfp4(base):
+        from pipeline.merge.mxfp4 import DequantizedCheckpoint
+
+        yield DequantizedCheckpoint(base.folder)
+        return
     if base.shards:
         yield base
         return
@@ -81,8 +92,9 @@ def merge_into(inputs: MergeInputs, out: Path) -> Merged:
     """Write the merged model into the folder `out`. With no adapters, that is the base."""
     refuse_unmergeable_base(inputs)
     out.mkdir(exist_ok=True)
+    dequantize = is_mxfp4(Checkpoint(inputs.base.folder))
     with _as_safetensors(Checkpoint(inputs.base.folder), out) as base:
-        if not inputs.adapters:
+        if not inputs.adapters and not dequantize:
             write_side_files(inputs, out, None, untie=False)
             copy_into(out, base.weight_files)
             return Merged()
@@ -94,6 +106,8 @@ def merge_into(inputs: MergeInputs, out: Path) -> Merged:
         write_side_files(inputs, out, plan.vocabulary, plan.untie)
         lost = write_weights(plan, out).lost
     findings = [*plan.findings, *training_context(inputs)]
+    if dequantize:
+        findings.append(rules.DEQUANTIZED.found("Wrote the base's MXFP4 experts in bfloat16."))
     if lost > ROUNDING_WARNING:
         message = f"Rounding errors are {lost:.0%} of the update's size."
         findings.append(rules.ROUNDING.found(message, lost=lost))
@@ -122,11 +136,12 @@ def merge(
 def verify_merge(
     inputs: MergeInputs, merged: Path, rows: Sequence[ScoredRow | list[int]], compute: Compute
 ) -> Verification:
-    """Hold the merged logits against those of the base with its adapters attached by peft."""
+    """Compare the merged logits with those of the base with its adapters attached by peft."""
     import torch
 
     from pipeline.checkpoint.loading import load_model, place
     from pipeline.evaluate.logits import compare
+    from pipeline.merge.mxfp4 import DequantizedCheckpoint, load_dequantized
     from pipeline.merge.plan import plan_merge
     from pipeline.merge.unmerged import attach
 
@@ -138,7 +153,10 @@ def verify_merge(
         plan = plan_merge(inputs, base)
 
         def base_model() -> torch.nn.Module:
-            model = load_model(base.folder, compute, dtype)
+            if isinstance(base, DequantizedCheckpoint):
+                model = load_dequantized(base.folder, tuned.dtype)
+            else:
+                model = load_model(base.folder, compute, dtype)
             if plan.vocabulary != plan.base.shape(plan.base.embedding)[0]:
                 torch.manual_seed(0)
                 model.resize_token_embeddings(plan.vocabulary)

@@ -15,8 +15,9 @@ from pipeline.checkpoint import values
 from pipeline.checkpoint.folder import SINGLE, write_index
 from pipeline.checkpoint.tensors import ITEM_BYTES, Slot, copy_tensor, create_shard, spans
 from pipeline.errors import BadInput
-from pipeline.merge.arithmetic import RowMerger, expert_updates
+from pipeline.merge.arithmetic import RowMerger, fused_update
 from pipeline.merge.edits import Edit
+from pipeline.merge.mxfp4 import Mxfp4Slot
 from pipeline.merge.plan import MergePlan
 from pipeline.runtime import host, progress
 
@@ -90,6 +91,57 @@ def _merge_tensor(name: str, source: Slot, target: Slot, edit: Edit, transposed:
     return rounding
 
 
+def _merge_experts(plan: MergePlan, name: str, targets: dict[str, Slot]) -> Rounding:
+    """Write the parameter `name`, which the base stores as one tensor, an expert at a time."""
+    base = plan.base
+    (stored,) = base.pieces[name]
+    source, transposed = base.checkpoint.tensors[stored], base.is_stored_transposed(name)
+    updates = [fused_update(base, name, lora) for lora in plan.edits.get(name, Edit()).loras]
+    singles = [
+        (m, plan.edits[n])
+        for n, m in base.experts.items()
+        if m.parameter == name and n in plan.edits
+    ]
+    replaced = plan.edits.get(stored, Edit()).whole
+    whole = replaced.load() if replaced else None
+    rounding = Rounding()
+    for index in range(source.shape[0]):
+        rows = (index, index + 1)
+        start = values.read(source, rows) if whole is None else whole[index : index + 1]
+        exact = start.to(torch.float32, copy=True)
+        expert = exact[0].T if transposed else exact[0]
+        own = [(matrix.view(expert), edit) for matrix, edit in singles if matrix.index == index]
+        for view, edit in own:
+            if edit.whole:
+                view.copy_(edit.whole.load())
+        before = exact.clone()
+        for view, edit in own:
+            for lora in edit.loras:
+                RowMerger(lora, transposed=False).merge(view, 0)
+        for update in updates:
+            expert += update(index)
+        rounding += _store(stored, targets[stored], index, before, exact)
+    return rounding
+
+
+def _merge_split_experts(plan: MergePlan, name: str, targets: dict[str, Slot]) -> Rounding:
+    """Write the parameter `name`, which is adapted as a whole and stored expert by expert."""
+    base, rounding = plan.base, Rounding()
+    if clash := next((piece for piece in base.pieces[name] if piece in plan.edits), None):
+        raise BadInput(f"{clash} is adapted both alone and with its fused experts. Merge in turn.")
+    if any(piece not in base.experts for piece in base.pieces[name]):
+        raise BadInput(
+            f"Can't tell how {name} maps to the experts in {base.checkpoint.folder}. Save the base "
+            "with save_pretrained(save_original_format=False), then merge into that copy."
+        )
+    updates = [fused_update(base, name, lora) for lora in plan.edits[name].loras]
+    for piece in base.pieces[name]:
+        matrix, before = base.experts[piece], values.read(base.checkpoint.tensors[piece]).float()
+        exact = before + sum(matrix.view(update(matrix.index)) for update in updates)
+        rounding += _store(piece, targets[piece], 0, before[:: _stride(before)], exact)
+    return rounding
+
+
 def _shard_contents(plan: MergePlan) -> list[dict[str, tuple[str, tuple[int, ...]]]]:
     """The dtype and shape of each shard's tensors: the base's shards, with the large ones split."""
     base, shapes = plan.base, plan.shapes()
@@ -140,13 +192,15 @@ def _workers() -> Iterator[ThreadPoolExecutor]:
 def write_weights(plan: MergePlan, out: Path) -> Rounding:
     base, sources = plan.base, plan.base.checkpoint.tensors
     targets = _create_shards(plan, out)
-    fused = {n: e for n, e in plan.edits.items() if e.loras and len(base.shape(n)) == 3}
+    fused = {name for name, edit in plan.edits.items() if edit.loras and base.is_fused(name)}
+    fused |= {m.parameter for n, m in base.experts.items() if n in plan.edits and n not in sources}
     experts = {piece for name in fused for piece in base.pieces[name]}
-    if clash := next((n for n in experts if n in plan.edits and n not in fused), None):
-        raise BadInput(f"{clash} is adapted both alone and with its fused experts. Merge in turn.")
 
     def write(name: str) -> Rounding:
         source = sources[base.source(name)]
+        if isinstance(source, Mxfp4Slot) and name not in plan.edits:
+            copy_tensor(source, targets[name], step=source.row_bytes)
+            return Rounding()
         if name not in plan.edits:
             copy_tensor(source, targets[name])
             return Rounding()
@@ -158,10 +212,7 @@ def write_weights(plan: MergePlan, out: Path) -> Rounding:
         jobs = [pool.submit(write, n) for n in _across_shards(targets) if n not in experts]
         for job in progress.track(jobs, "tensors"):
             rounding += job.result()
-    for name, edit in progress.track(fused.items(), "experts"):
-        for piece, update in expert_updates(base, name, edit.loras).items():
-            before = values.read(sources[piece]).float()
-            rounding += _store(
-                piece, targets[piece], 0, before[:: _stride(before)], before + update
-            )
+    for name in progress.track(sorted(fused), "experts"):
+        is_split = len(base.shape(base.pieces[name][0])) == 2
+        rounding += (_merge_split_experts if is_split else _merge_experts)(plan, name, targets)
     return rounding

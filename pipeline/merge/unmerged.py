@@ -12,17 +12,54 @@ from torch import Tensor
 from pipeline.checkpoint.loading import Model
 from pipeline.errors import BadInput
 from pipeline.findings import some
-from pipeline.merge.base import is_targeted
+from pipeline.merge.arithmetic import RowMerger
+from pipeline.merge.base import Base, is_targeted
 from pipeline.merge.edits import Binding
 from pipeline.merge.keys import PEFT_PREFIX
 from pipeline.merge.plan import MergePlan
 
 
+def _unwrappable(base: Base, binding: Binding) -> set[str]:
+    """The adapted matrices that are no plain layer in transformers: single experts and routers."""
+    found = binding.parts.keys() & base.experts.keys()
+    for name, parts in binding.parts.items():
+        runtime = base.runtime.get(name, "")
+        if "A" not in parts or runtime not in base.parameters or base.is_fused(runtime):
+            continue
+        module = base.module_of(runtime)
+        # Llama 4's router is a Linear that returns a tuple, on which peft's layer fails.
+        linear = isinstance(module, torch.nn.Linear) and type(module).__name__ != "Llama4Router"
+        targeted = is_targeted(runtime, binding.adapter.config.target_parameters)
+        if not (linear or targeted or base.is_transposed(name)):
+            found.add(name)
+    return found
+
+
+def _matrix(model: Model, base: Base, name: str) -> Tensor:
+    if expert := base.experts.get(name):
+        return expert.view(model.get_parameter(expert.parameter)[expert.index])
+    tensor: Tensor = model.get_parameter_or_buffer(base.runtime[name])
+    return tensor
+
+
+def _add_unwrappable(model: Model, plan: MergePlan, binding: Binding) -> None:
+    """Add to the loaded weights the updates that peft can't attach."""
+    for name in _unwrappable(plan.base, binding):
+        for lora in plan.edits[name].loras:
+            if lora.a is binding.parts[name].get("A"):
+                matrix = _matrix(model, plan.base, name)
+                exact = matrix.to(torch.float32, copy=True)
+                RowMerger(lora, transposed=False).merge(exact, 0)
+                matrix.copy_(exact)
+
+
 def _for_peft(plan: MergePlan, binding: Binding) -> tuple[Any, dict[str, Tensor]]:
     """The adapter's config, and its factors under the names that this model gives its modules."""
     base, config = plan.base, copy.deepcopy(binding.adapter.config)
-    factors, moved = {}, {}
+    factors, moved, unwrappable = {}, {}, _unwrappable(base, binding)
     for name, parts in binding.parts.items():
+        if name in unwrappable:
+            continue
         for part in parts.values():
             if not part.key.factor or part.key.role == "tokens":
                 continue
@@ -30,15 +67,14 @@ def _for_peft(plan: MergePlan, binding: Binding) -> tuple[Any, dict[str, Tensor]
             if len(base.shape(name)) == 3:  # fused experts: keep peft's nesting
                 depth = part.key.module.count(".base_layer")
                 module = runtime.rpartition(".")[0] + ".base_layer" * depth
-            elif len(base.pieces[runtime]) > 1:  # single experts, which peft fuses as it loads
-                module = name.removesuffix(".weight")
             else:
                 module = runtime.removesuffix(".weight")
                 if not is_targeted(runtime, config.target_parameters):
                     moved[module] = part.key.module
             factors[f"{PEFT_PREFIX}{module}.{part.key.factor}"] = part.load()
     has_experts = base.checkpoint.config.get("num_experts")  # peft rewrites their targets itself
-    if not has_experts and any(new != old for new, old in moved.items()):
+    renamed = not has_experts and any(new != old for new, old in moved.items())
+    if renamed or binding.adapter.files.is_mlx or unwrappable:
         config.target_modules, config.exclude_modules = set(moved), None
         config.layers_to_transform = config.layers_pattern = None
         for table in (config.rank_pattern, config.alpha_pattern):
@@ -61,10 +97,12 @@ def attach(model: Model, plan: MergePlan) -> Model:
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
     for name, edit in plan.edits.items():
         if edit.whole:
-            model.get_parameter(base.runtime[name]).copy_(edit.whole.load())
+            _matrix(model, base, name).copy_(edit.whole.load())
         for rows, part in edit.rows:
             weight = model.get_parameter(base.runtime[name])
             weight[rows] = part.load().to(weight)
+    for binding in plan.bindings:
+        _add_unwrappable(model, plan, binding)
     tuned, names = None, []
     for number, binding in enumerate(plan.bindings):
         config, factors = _for_peft(plan, binding)
