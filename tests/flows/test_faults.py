@@ -71,6 +71,8 @@ def interrupt(words, at, number, cwd, env):
         "env": env | {"TEST_MARK": mark},
         "stderr": subprocess.PIPE,
         "text": True,
+        # A shell starts background jobs with SIGINT ignored, and their children inherit that.
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     }
     with subprocess.Popen(command, **options) as run:
         assert any(line.startswith(f"{at}: started") for line in run.stderr)
