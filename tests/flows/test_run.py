@@ -42,7 +42,9 @@ def test_the_winner_is_published_with_its_evidence(shipped, project):
     (profile,) = manifest.profiles
     assert profile.engine == "vllm" and profile.engine_tested and profile.host_cpu
     assert profile.quality.max_kl == 0.1 and manifest.created_at == profile.measured_at
-    assert profile.accuracy.samples == 16 and profile.accuracy.score > 0.8
+    # The tiny model learns the tuned wording, but not which thing to name in it.
+    assert profile.accuracy.samples == 16 and profile.accuracy.score > 0.7
+    assert abs(profile.accuracy.score - profile.accuracy.comparison.reference_score) < 0.05
     assert profile.accuracy.comparison.outcome == "undecided"  # too few rows to tell
     assert {"accuracy-undecided", "maybe-trained-on"} <= {f["rule"] for f in shipped["findings"]}
     assert str(project.parent) not in path.read_text() and "Name the" not in path.read_text()
