@@ -51,7 +51,13 @@ def is_mxfp4(base: Checkpoint) -> bool:
 
 def refuse_unmergeable_base(inputs: MergeInputs) -> None:
     base = Checkpoint(inputs.base.folder)
-    if (quantized := base.config.get("quantization_config")) and not is_mxfp4(base):
+    if is_mxfp4(base):
+        raise BadInput(
+            f"{inputs.base.name} holds MXFP4 experts, and a run plans from 16-bit weights. "
+            f"Dequantize it with `tuneship merge --base {inputs.base.name} --out DIR`, which is "
+            "exact, and name DIR as the base."
+        )
+    if quantized := base.config.get("quantization_config"):
         raise BadInput(
             f"{inputs.base.name} is quantized ({quantized.get('quant_method', 'unknown method')}), "
             "and rounding a sum back into it would lose the update. Use the 16-bit model as the "
@@ -90,9 +96,9 @@ def _as_safetensors(base: Checkpoint, scratch: Path | None) -> Iterator[Checkpoi
 
 def merge_into(inputs: MergeInputs, out: Path) -> Merged:
     """Write the merged model into the folder `out`. With no adapters, that is the base."""
-    refuse_unmergeable_base(inputs)
+    if not (dequantize := is_mxfp4(Checkpoint(inputs.base.folder))):
+        refuse_unmergeable_base(inputs)
     out.mkdir(exist_ok=True)
-    dequantize = is_mxfp4(Checkpoint(inputs.base.folder))
     with _as_safetensors(Checkpoint(inputs.base.folder), out) as base:
         if not inputs.adapters and not dequantize:
             write_side_files(inputs, out, None, untie=False)

@@ -12,6 +12,7 @@ from pipeline.checkpoint.compute import Compute
 from pipeline.errors import BadInput
 from pipeline.merge import merge, verify_merge
 from pipeline.merge.sources import fetch_inputs
+from pipeline.merge.step import refuse_unmergeable_base
 from pipeline.recipe import Adapter
 from tests import families, tiny
 from tests.adapters import TOKENS, WEIGHTS, adapt, disturb, logits, rewrite
@@ -155,6 +156,8 @@ def dequantized(base):
 
 
 def test_mxfp4_alone_is_dequantized_exactly(mxfp4, tmp_path):
+    with pytest.raises(BadInput, match="tuneship merge --base"):  # what a run says
+        refuse_unmergeable_base(fetch_inputs(mxfp4, [], False))
     result = merge([], tmp_path / "out", base=mxfp4)
     assert [finding.rule for finding in result.findings] == ["base-dequantized"]
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
