@@ -107,4 +107,5 @@ def test_the_gate_measures_both_again(shipped, project, tuneship):
     limits = ["--limit", "throughput=1e9", "--json"]
     result = tuneship("gate", *words, *limits, cwd=project, code=1).json
     assert result["evidence"] == "measured"
-    assert result["checks"][0]["outcome"] == "fail"
+    (limit,) = (one for one in result["checks"] if "throughput >=" in one["name"])
+    assert limit["outcome"] == "fail"
