@@ -35,9 +35,9 @@ class Linear:
 
     def width(self) -> str:
         wide = f"{self.name} is {self.inputs * self.cut} wide"
-        return wide + f", so at tensor-parallel {self.cut} a rank gets {self.inputs}" * (
-            self.cut > 1
-        )
+        if self.cut > 1:
+            return f"{wide}, so at tensor-parallel {self.cut} a rank gets {self.inputs}"
+        return wide
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,9 @@ def _mlp(
     if width % tp:
         raise Refused(f"Tensor-parallel {tp} does not divide the MLP's width of {width}.")
     up = prefix + ("gate_up_proj" if gated else "up_proj")
+    parts = (width // tp, width // tp) if gated else (width // tp,)
     return [
-        Linear(up, hidden, (width // tp,) * (1 + gated), 1, tp, copies, active),
+        Linear(up, hidden, parts, 1, tp, copies, active),
         Linear(f"{prefix}down_proj", width // tp, (hidden,), tp, 1, copies, active),
     ]
 
@@ -86,8 +87,10 @@ def _feed_forward(config: Config, hidden: int, layers: int, tp: int) -> list[Lin
 def shape_of(config: Config, tp: int) -> Shape | None:
     """None for an architecture that we can't size."""
     needed = ["hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"]
-    needed += ["intermediate_size"] * (config.family in GATED)
-    needed += ["num_experts", "num_experts_per_tok"] * (config.family in EXPERTS)
+    if config.family in GATED:
+        needed.append("intermediate_size")
+    if config.family in EXPERTS:
+        needed += ["num_experts", "num_experts_per_tok"]
     if config.family not in GATED | PLAIN | EXPERTS or not all(map(config.get, needed)):
         return None
     hidden, layers, heads, vocabulary = map(config.get, needed[:4])

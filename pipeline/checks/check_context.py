@@ -4,10 +4,11 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import CONFIG, TEMPLATE, TOKENIZER, Checkpoint
-from pipeline.checkpoint.layout import TOWER, Layout, read_layout
+from pipeline.checkpoint.layout import TOWER, Layout, quantized_layers, read_layout
 from pipeline.checkpoint.tensors import DamagedShard, Slot, read_header
 from pipeline.checkpoint.tokenizer import Tokenizer, load_tokenizer, stop_ids
 from pipeline.checks.scan import Scan, scan
@@ -15,6 +16,9 @@ from pipeline.data.chat_template import TemplateFailure, render_chat
 from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput
 from pipeline.runtime.files import read_text
+
+if TYPE_CHECKING:
+    from pipeline.checks.architecture import Architecture, NameComparison
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight")
 HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
@@ -54,6 +58,55 @@ class CheckContext:
         with suppress(DamagedShard):
             return self.files.tensors
         return {}
+
+    @cached_property
+    def tensor_names(self) -> set[str]:
+        """From the index if there are no shards, as for a base on the Hub."""
+        return set(self.tensors or self.files.weight_map)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The config's `architectures`, if that is a list of names."""
+        names = self.config.raw.get("architectures")
+        return names if isinstance(names, list) and all(isinstance(n, str) for n in names) else []
+
+    @property
+    def has_own_code(self) -> bool:
+        return bool(self.config.raw.get("auto_map"))
+
+    @cached_property
+    def architecture(self) -> "Architecture | str":
+        """The model that transformers builds from the config, or why there is none.
+
+        This imports torch, so rules ask for it only when the checked folder has weights.
+        """
+        import transformers
+
+        from pipeline.checks.architecture import Architecture
+
+        library = f"transformers {transformers.__version__}"
+        if (kind := str(self.config.raw.get("model_type"))) not in transformers.CONFIG_MAPPING:
+            return f"{library} doesn't know the model type {kind!r}"
+        try:
+            return Architecture(self.files, self.class_names)
+        except Exception as error:  # each family's code fails in its own way on a bad config
+            cause = " ".join(str(error).split())[:200]
+            return f"{library} can't build the model ({type(error).__name__}: {cause})"
+
+    @cached_property
+    def name_comparison(self) -> "NameComparison | None":
+        if not self.tensor_names or isinstance(self.architecture, str):
+            return None
+        return self.architecture.compare(self.tensor_names, self.is_quantized)
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        names = dict.fromkeys(self.tensor_names)
+        return bool(self.config.get("quantization_config") or quantized_layers(names))
+
+    @property
+    def has_unread_quantization(self) -> bool:
+        return bool(self.config.get("quantization_config")) and not self.layout
 
     @cached_property
     def damage(self) -> list[str]:

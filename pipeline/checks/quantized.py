@@ -6,10 +6,12 @@ from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, rule
 from pipeline.checks.scan import read_rows
 from pipeline.checks.shapes import matrix_shape
+from pipeline.checks.tensor_names import OPTIONAL
 from pipeline.errors import BadInput
 from pipeline.findings import Severity, some
 
 OWN_PART = {"awq": "qweight", "gptq": "qweight", "fp8": "weight"}
+UNQUANTIZED_DTYPES = {"BF16", "F16", "F32", "F64", "I64", "BOOL"}
 
 
 def _fused_sets(model: CheckContext) -> list[list[str]]:
@@ -23,14 +25,29 @@ def _fused_sets(model: CheckContext) -> list[list[str]]:
     ]
 
 
+def _claims_quantized_weights(model: CheckContext) -> bool:
+    """A quantization_config may instead describe only the KV cache, or only sparsity."""
+    settings = model.config.get("quantization_config", {})
+    others = ("kv_cache_scheme", "kv_cache_quant_algo", "sparsity_config")
+    if any(map(settings.get, others)):
+        return bool(settings.get("config_groups") or settings.get("quant_algo"))
+    return bool(settings)
+
+
 @rule(
     "quantization-mismatch",
     "error",
     "vLLM builds its layers from quantization_config, and fails on tensors of another kind. It is "
-    "info for a method that tuneship doesn't read.",
+    "info for quantized weights of a method that tuneship doesn't read.",
     "Use the config that the quantizer wrote, or remove quantization_config from 16-bit weights.",
 )
 def quantization_mismatch(model: CheckContext) -> Problems:
+    dtypes = {slot.dtype for name, slot in model.tensors.items() if not OPTIONAL.search(name)}
+    if dtypes and dtypes <= UNQUANTIZED_DTYPES and _claims_quantized_weights(model):
+        method = model.config.get("quantization_config").get("quant_method", "it is quantized")
+        message = f"The config says {method}, and all tensors are {some(sorted(dtypes))}."
+        yield Problem(message, {"dtypes": sorted(dtypes)})
+        return
     try:
         layout = read_layout(model.config)
     except BadInput as error:
@@ -40,9 +57,8 @@ def quantization_mismatch(model: CheckContext) -> Problems:
     if layers and not layout:
         yield Problem(f"{some(layers)} is quantized, and the config has no quantization_config.")
     elif layout and model.tensors:
-        part = OWN_PART.get(
-            layout.container, "weight_packed" if layout.weight_only_int else "weight"
-        )
+        packed = layout.weight_only_int or (layout.number == "float" and layout.bits < 8)
+        part = OWN_PART.get(layout.container, "weight_packed" if packed else "weight")
         if not layers or not all(part in parts for parts in layers.values()):
             yield Problem(
                 f"The config says {layout.container}, and the tensors are not in that format."

@@ -20,6 +20,7 @@ from pipeline.checks.rule import Problem, Problems, configuring, restoring, rule
 
 BLOCKS = ("rope_scaling", "rope_parameters")
 DEFAULT_THETA = 10000
+KNOWN_KINDS = {*NEEDS, "proportional"}  # Gemma 4's, which needs no keys of its own
 
 
 def _blocks(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -89,7 +90,7 @@ def rope_invalid(model: CheckContext) -> Problems:
     for rope in ropes(model.config).values():
         if problem := rope.problem():
             yield Problem(f"In config.json, {problem}.", {"settings": rope.settings})
-        elif rope.kind not in NEEDS:
+        elif rope.kind not in KNOWN_KINDS:
             yield Problem(
                 f"The rope type is {rope.kind!r}.", {"rope_type": rope.kind}, None, "warning"
             )

@@ -1,14 +1,14 @@
 """Do the stored tensors make up the model that the config describes?"""
 
+import math
 import re
 
 from pipeline.checkpoint.families import EXPERTS, GATED, PLAIN
-from pipeline.checkpoint.tensors import Slot, spans
+from pipeline.checkpoint.tensors import FLOATS, Slot, spans
 from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Problem, Problems, configuring, rule
+from pipeline.checks.tensor_names import LAYER, mtp_tensors
 from pipeline.findings import some
-
-LAYER = re.compile(r"(?:.*\.)?(?:layers|h)\.(\d+)\.(.+)\.\w+")
 
 
 def matrix_shape(model: CheckContext, module: str) -> tuple[int, int] | None:
@@ -40,17 +40,33 @@ def first_matrix(model: CheckContext, kind: str) -> tuple[int, int] | None:
     return matrix_shape(model, module) if module else None
 
 
-def _layers(model: CheckContext) -> dict[int, set[str]]:
-    layers: dict[int, set[str]] = {}
-    for name in model.language:
-        if (found := LAYER.fullmatch(name)) and not name.endswith(
-            ("inv_freq", "_scale", "attn.bias", "masked_bias")
-        ):
-            layers.setdefault(int(found[1]), set()).add(found[2])
-    return layers
+def _stored_depth(model: CheckContext) -> int:
+    names = model.language.keys() - mtp_tensors(model.config, model.language)
+    return max(
+        (int(found["index"]) + 1 for found in map(LAYER.fullmatch, names) if found), default=0
+    )
 
 
-def _is_known(model: CheckContext) -> bool:
+def _other_shapes(model: CheckContext) -> Problems:
+    """For any family, the unquantized tensors whose shape is not what transformers builds."""
+    if not model.tensors or model.has_unread_quantization or model.has_own_code:
+        return
+    if not model.name_comparison:
+        return
+    expected = model.name_comparison.shapes
+    wrong = [
+        name
+        for name, shape in expected.items()
+        if model.tensors[name].dtype in FLOATS
+        and math.prod(model.tensors[name].shape) != math.prod(shape)
+    ]
+    if wrong:
+        stored, built = list(model.tensors[wrong[0]].shape), list(expected[wrong[0]])
+        message = f"The config doesn't fit {some(wrong)}. The first is {stored}; expected {built}."
+        yield Problem(message, {"tensors": wrong[:50], "stored": stored, "expected": built})
+
+
+def has_known_layers(model: CheckContext) -> bool:
     return bool(model.tensors) and model.config.family in GATED | PLAIN | EXPERTS
 
 
@@ -63,13 +79,14 @@ def _is_known(model: CheckContext) -> bool:
     fixable=True,
 )
 def shape_mismatch(model: CheckContext) -> Problems:
-    if not _is_known(model):
+    if not has_known_layers(model):
+        yield from _other_shapes(model)
         return
     stored = {}
     if model.embedding and len(model.embedding.shape) == 2:
         stored["vocab_size"], stored["hidden_size"] = model.embedding.shape
-    if layers := _layers(model):
-        stored["num_hidden_layers"] = max(layers) + 1
+    if depth := _stored_depth(model):
+        stored["num_hidden_layers"] = depth
     if model.config.family in GATED and (down := first_matrix(model, "down_proj")):
         stored["intermediate_size"] = down[1]
     pair_agrees = not (model.head and model.embedding) or model.head.shape == model.embedding.shape
@@ -86,31 +103,6 @@ def shape_mismatch(model: CheckContext) -> Problems:
 
 
 @rule(
-    "tensor-missing",
-    "error",
-    "A tensor that is not stored is left random, or fails the load.",
-    "Export the model again.",
-)
-def tensor_missing(model: CheckContext) -> Problems:
-    if not _is_known(model):
-        return
-    layers, missing = _layers(model), [] if model.embedding else ["the embedding"]
-    if not any(
-        re.search(r"(^|\.)(norm|ln_f|final_layer_?norm)\.weight$", n) for n in model.language
-    ):
-        missing.append("the final norm")
-    alike = model.config.family not in EXPERTS
-    expected = set().union(*layers.values())
-    for at in range(max(layers, default=-1) + 1):
-        if at not in layers:
-            missing.append(f"layer {at}")
-        elif alike:
-            missing += [f"{module} in layer {at}" for module in sorted(expected - layers[at])]
-    if missing:
-        yield Problem(f"The weights lack {some(missing)}.", {"missing": missing[:50]})
-
-
-@rule(
     "adapter-not-merged",
     "error",
     "Saving a peft model's inner model writes its LoRA tensors and wrapper names, not their sum.",
@@ -118,7 +110,7 @@ def tensor_missing(model: CheckContext) -> Problems:
 )
 def adapter_not_merged(model: CheckContext) -> Problems:
     if left := [name for name in model.tensors if re.search(r"\.(lora_[AB]|base_layer)\.", name)]:
-        severity = "warning" if model.config.is_multimodal and not _is_known(model) else None
+        severity = "warning" if model.config.is_multimodal and not has_known_layers(model) else None
         yield Problem(f"The weights hold {some(left)}.", {"tensors": len(left)}, None, severity)  # type: ignore[arg-type]
 
 
@@ -144,7 +136,7 @@ def _equal(ours: Slot, theirs: Slot, full: bool) -> bool:
 )
 def tie_mismatch(model: CheckContext) -> Problems:
     head, embedding, tied = model.head, model.embedding, model.config.get("tie_word_embeddings")
-    if not embedding or not _is_known(model):
+    if not embedding:
         return
     if tied and head and (head.dtype, head.shape) == (embedding.dtype, embedding.shape):
         if not _equal(head, embedding, model.full_scan):
@@ -152,7 +144,11 @@ def tie_mismatch(model: CheckContext) -> Problems:
             yield Problem(
                 message, {"tie_word_embeddings": True}, configuring({"tie_word_embeddings": False})
             )
-    elif not tied and not any(re.search(r"(lm_head|embed_out)\.", name) for name in model.tensors):
+    elif (
+        not tied
+        and has_known_layers(model)
+        and not any(re.search(r"(lm_head|embed_out)\.", name) for name in model.tensors)
+    ):
         was_tied = model.base and model.base.config.get("tie_word_embeddings")
         repair = configuring({"tie_word_embeddings": True}) if was_tied else None
         yield Problem(
@@ -160,4 +156,4 @@ def tie_mismatch(model: CheckContext) -> Problems:
         )
 
 
-CHECKS = [shape_mismatch, tensor_missing, adapter_not_merged, tie_mismatch]
+CHECKS = [shape_mismatch, adapter_not_merged, tie_mismatch]

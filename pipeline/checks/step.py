@@ -8,7 +8,18 @@ from pathlib import Path
 
 from pipeline.checkpoint.folder import CONFIG, GENERATION, TOKENIZER, Checkpoint, matching
 from pipeline.checkpoint.source import fetch_model
-from pipeline.checks import attention, quantized, rope, shapes, stopping, tokenizer, weights
+from pipeline.checks import (
+    attention,
+    completeness,
+    quantized,
+    rope,
+    shapes,
+    skipped,
+    stopping,
+    tokenizer,
+    unchanged,
+    weights,
+)
 from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Repair
 from pipeline.engines.lookup import DEFAULT_ENGINE
@@ -19,7 +30,18 @@ from pipeline.record import Record
 from pipeline.runtime.files import digest_file, json_text, new_folder, read_json, read_text
 
 # Repairs run in this order, so that what one puts in place is there for the next.
-GROUPS = (weights, tokenizer, stopping, shapes, attention, rope, quantized)
+GROUPS = (
+    weights,
+    tokenizer,
+    stopping,
+    shapes,
+    completeness,
+    unchanged,
+    attention,
+    rope,
+    quantized,
+    skipped,
+)
 CHECKS = [check for group in GROUPS for check in group.CHECKS]
 RULES = [check.rule for check in CHECKS]
 SHOWN_BYTES = 2**17
@@ -39,6 +61,7 @@ class Checked(Record):
     findings: list[Finding]  # after the repairs, if any were made
     fixed: list[Finding] = []
     diff: str = ""
+    skipped: dict[str, str] = {}  # the rules that could not be applied, and why
 
     @property
     def passed(self) -> bool:
@@ -76,7 +99,10 @@ def _ranked(found: Iterator[tuple[Finding, Repair | None]]) -> list[Finding]:
 
 def check_folder(folder: Path, options: Options) -> Checked:
     base = _context(options.base, options) if options.base else None
-    return Checked(findings=_ranked(_problems(_context(folder, options, base), options)))
+    model = _context(folder, options, base)
+    return Checked(
+        findings=_ranked(_problems(model, options)), skipped=skipped.skipped_rules(model)
+    )
 
 
 def _lines(path: Path) -> list[str]:
@@ -122,7 +148,12 @@ def fix_folder(folder: Path, options: Options) -> Checked:
             before.get(name, []), after.get(name, []), f"a/{name}", f"b/{name}"
         )
     )
-    return Checked(findings=_ranked(_problems(model, options)), fixed=fixed, diff=diff)
+    return Checked(
+        findings=_ranked(_problems(model, options)),
+        fixed=fixed,
+        diff=diff,
+        skipped=skipped.skipped_rules(model),
+    )
 
 
 def check(

@@ -156,6 +156,25 @@ FAULTS = [
     ("stray-weights", WARNING, FIXED, write("consolidated.safetensors", ""), SHARDED),
     ("shape-mismatch", ERROR, FIXED, edit(CONFIG, vocab_size=380), {}),
     ("shape-mismatch", ERROR, False, edit(CONFIG, num_hidden_layers=1), {}),
+    (
+        "tensor-unexpected",
+        WARNING,
+        False,
+        weights(lambda t: t.update({"v_head.weight": torch.ones(2)})),
+        {},
+    ),
+    (
+        "architecture-mismatch",
+        ERROR,
+        FIXED,
+        edit(CONFIG, architectures=["FSDPLlamaForCausalLM"]),
+        {},
+    ),
+    ("architecture-mismatch", ERROR, FIXED, edit(CONFIG, architectures=["Qwen2ForCausalLM"]), {}),
+    ("architecture-mismatch", ERROR, FIXED, edit(CONFIG, architectures="LlamaForCausalLM"), {}),
+    ("architecture-mismatch", WARNING, FIXED, edit(CONFIG, ["architectures"]), {}),
+    ("same-as-base", WARNING, False, both(), {}),
+    ("rules-skipped", "info", False, NO_WEIGHTS, {}),
     ("tensor-missing", ERROR, False, weights(lambda t: t.pop(DOWN)), {}),
     (
         "adapter-not-merged",
@@ -191,7 +210,8 @@ def found(checked):
 
 
 def test_every_rule_has_a_case():
-    assert {case[0] for case in FAULTS} == {rule.name for rule in RULES}
+    in_test_architecture = {"mtp-missing", "processor-missing", "shared-kv-norm-missing"}
+    assert {case[0] for case in FAULTS} | in_test_architecture == {rule.name for rule in RULES}
 
 
 @pytest.mark.parametrize(
@@ -236,7 +256,7 @@ def test_another_spelling_of_the_same_rope_is_no_change(tmp_path):
     base = tiny.make(tmp_path / "base", rope_theta=1e6)
     model = shutil.copytree(base, tmp_path / "model")
     tiny.edit(model / CONFIG, ["rope_parameters"], rope_theta=1000000, rope_scaling=None)
-    assert check(model, base=base).findings == []
+    assert check(model, base=base, ignore=["same-as-base"]).findings == []
 
 
 @pytest.mark.parametrize("vllm", ["0.26", "0.35"])

@@ -1,0 +1,104 @@
+"""Which rules could not be applied, so that their silence is not taken for a pass."""
+
+from collections.abc import Iterator
+
+from pipeline.checks import (
+    attention,
+    completeness,
+    quantized,
+    rope,
+    shapes,
+    stopping,
+    tokenizer,
+    unchanged,
+    weights,
+)
+from pipeline.checks.check_context import CheckContext
+from pipeline.checks.rule import Check, Problem, Problems, rule
+
+NO_BASE = "no base was given"
+NEED_BASE = [
+    stopping.generation_config_missing,
+    stopping.stop_token_lost,
+    attention.scale_changed,
+    attention.sliding_window,
+    rope.rope_changed,
+    unchanged.same_as_base,
+]
+NEED_TENSORS = [
+    weights.index_mismatch,
+    weights.stray_weights,
+    weights.weights_non_finite,
+    tokenizer.untrained_special_token,
+    *shapes.CHECKS,
+    completeness.tensor_missing,
+    completeness.tensor_unexpected,
+    completeness.mtp_missing,
+    completeness.shared_kv_norm_missing,
+    unchanged.same_as_base,
+    quantized.fused_mixed,
+    quantized.fused_scales,
+    quantized.router_quantized,
+]
+NEED_TOKENIZER = [
+    tokenizer.chat_template_broken,
+    tokenizer.double_bos,
+    tokenizer.untrained_special_token,
+    stopping.turn_end_not_stop,
+    stopping.turn_end_missing,
+    stopping.no_stop_token,
+    stopping.pad_is_eos,
+]
+NEED_LAYOUT = [
+    quantized.quantization_unsupported,
+    quantized.act_order,
+    quantized.group_misaligned,
+    quantized.fused_scales,
+]
+
+
+def _obstacles(model: CheckContext) -> Iterator[tuple[str, list[Check]]]:
+    base = model.base
+    if not model.tensors:
+        yield "there are no whole safetensors weights", NEED_TENSORS
+    elif isinstance(model.architecture, str):
+        checks = [] if shapes.has_known_layers(model) else [shapes.shape_mismatch]
+        if not (base and base.tensor_names):
+            checks += [completeness.tensor_missing, completeness.tensor_unexpected]
+        if not (base and base.class_names):
+            checks.append(completeness.architecture_mismatch)
+        yield model.architecture, checks
+    if model.tokenizer is None:
+        yield "there is no tokenizer that loads", NEED_TOKENIZER
+    if model.has_unread_quantization:
+        yield "tuneship doesn't read this quantization_config", NEED_LAYOUT
+    if not base:
+        yield NO_BASE, NEED_BASE
+    elif model.tensors and not base.tensors:
+        yield "the base's weights are not on this machine", [unchanged.same_as_base]
+
+
+def skipped_rules(model: CheckContext) -> dict[str, str]:
+    """Each rule that was skipped, with the first reason for it."""
+    skipped: dict[str, str] = {}
+    for reason, checks in _obstacles(model):
+        for check in checks:
+            skipped.setdefault(check.rule.name, reason)
+    return skipped
+
+
+@rule(
+    "rules-skipped",
+    "info",
+    "A rule that could not be applied says nothing about the model.",
+    "Check the whole model folder, with --base naming a folder that holds the base's weights.",
+)
+def rules_skipped(model: CheckContext) -> Problems:
+    skipped = skipped_rules(model)
+    for reason in dict.fromkeys(skipped.values()):
+        names = [name for name in skipped if skipped[name] == reason]
+        if reason != NO_BASE:  # which the user knows
+            yield Problem(f"Skipped {', '.join(names)}: {reason}.", {"rules": names})
+
+
+CHECKS = [rules_skipped]
