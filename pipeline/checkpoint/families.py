@@ -8,5 +8,11 @@ GATED = {
 PLAIN = {"gpt2", "phi", "gpt_neox", "starcoder2"}
 EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe"}
 
+# Why no scheme applies to these.
+NOT_QUANTIZED = {
+    "gpt_oss": "llm-compressor splits its fused experts and their biases, and vLLM is not known "
+    "to load this family in that form"
+}
+
 # Their activations overflow float16.
 NEEDS_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")

@@ -11,10 +11,15 @@ from pipeline.errors import BadInput
 PER_CHANNEL = -1
 BLOCK = 128
 UNQUANTIZED = "bf16"
-ROUTER = re.compile(r".*\.(gate|router|shared_expert_gate)$")
-TOWER = re.compile(r"(.*\.)?(vision\w*|visual|audio\w*|multi_?modal\w*|connector)\..*")
+ROUTER = re.compile(r".*\.(gate|router|router\.proj|shared_expert_gate)$")
+TOWER = re.compile(
+    r"(.*\.)?(embed_vision|embed_audio|vision\w*|visual|audio\w*|multi_?modal\w*|connector)\..*"
+)
 # vLLM serves the members of each set as one matrix.
-FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+FUSED = (
+    *(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3")),
+    *(("in_proj_qkv", "in_proj_z"), ("q_a_proj", "kv_a_proj_with_mqa")),
+)
 PARTS = (
     *("qweight", "qzeros", "scales", "g_idx"),
     *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),

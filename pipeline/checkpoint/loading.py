@@ -24,6 +24,8 @@ from pipeline.runtime import host
 
 Model = Any  # transformers.PreTrainedModel
 
+FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+TRANSPOSED = ("Llama4TextExperts",)  # inputs before outputs, with no attribute that says so
 WORKSPACE_BYTES = 3 * 2**30
 CONTEXT_BYTES = 2**30  # what CUDA holds outside torch's allocator
 
@@ -143,6 +145,35 @@ def _unpack(model: Checkpoint, layout: Layout, dtype: torch.dtype, on: torch.dev
     return unpacked
 
 
+def _fuse_experts(empty: Model, unpacked: _Unpacked) -> None:
+    """Stack quantized experts for the families that transformers reads only in fused form."""
+    first = ".0.down_proj.weight"
+    stored = [name for name in unpacked.weights if name.endswith(f".experts{first}")]
+
+    def take(name: str) -> Tensor:
+        unpacked.input_scales.pop(name, None)
+        return unpacked.weights.pop(name)
+
+    for name, runtime in runtime_names(empty, stored).items():
+        if not runtime.endswith(first):  # transformers fuses these itself
+            continue
+        prefix, parent = name.removesuffix(first), runtime.removesuffix(first)
+        experts = empty.get_submodule(parent)
+        if isinstance(experts, torch.nn.ModuleList):
+            continue
+        transposed = getattr(experts, "is_transposed", type(experts).__name__ in TRANSPOSED)
+        for fused, parts in FUSED_EXPERTS.items():
+            stacked = torch.stack(
+                [
+                    torch.cat([take(f"{prefix}.{at}.{part}.weight") for part in parts])
+                    for at in range(len(experts.down_proj))
+                ]
+            )
+            unpacked.weights[f"{prefix}.{fused}"] = (
+                stacked.mT.contiguous() if transposed else stacked
+            )
+
+
 def load_model(
     folder: Path, compute: Compute, dtype: torch.dtype | None = None, *, strict: bool = True
 ) -> Model:
@@ -158,7 +189,9 @@ def load_model(
         model, report = loader(folder, trust_remote_code=trust, **options)
     else:
         unpacked = _unpack(checkpoint, layout, dtype, device)
-        loader = type(skeleton(checkpoint, trust)).from_pretrained
+        empty = skeleton(checkpoint, trust)
+        _fuse_experts(empty, unpacked)
+        loader = type(empty).from_pretrained
         model, report = loader(None, state_dict=unpacked.weights, **options)
         modules = dict(model.named_modules())
         for stored, name in runtime_names(model, list(unpacked.input_scales)).items():

@@ -1,9 +1,11 @@
 """One pass of llm-compressor over a model, into a scratch folder."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -36,14 +38,24 @@ from pipeline.checkpoint.loading import (
 )
 from pipeline.checkpoint.tokenizer import load_tokenizer
 from pipeline.data.corpus import Tokens
+from pipeline.findings import Finding, some
 from pipeline.quantize.hessians import half_precision_hessians
-from pipeline.quantize.job import BATCH_TOKENS, Job, calibration_bytes, resident_bytes
+from pipeline.quantize.job import (
+    BATCH_TOKENS,
+    FALLBACK,
+    UNSMOOTHED,
+    Job,
+    calibration_bytes,
+    resident_bytes,
+)
 from pipeline.quantize.modifiers import modifiers
+from pipeline.quantize.wiring import Wiring, read_wiring
 from pipeline.runtime import progress
 
 FALLBACKS = re.compile(
     r"Hessian inversion failed|Skipping (smooth_layer|SmoothQuant|\S+ for mapping)"
 )
+IMAGE_ALIAS = re.compile(r"transformers\..*image_processing_\w+_fast")
 SMALL_BATCH_TOKENS = 2048
 VISITING_SHARE = 0.2  # of the weights: the embeddings, and a layer with its copies
 
@@ -75,6 +87,10 @@ def _load(source: Checkpoint, device: torch.device, trust: bool) -> Model:
             usual = get_checkpoint_conversion_mapping(family)
             stack.callback(register_checkpoint_conversion_mapping, family, usual, overwrite=True)
             stack.enter_context(load_quantizable_moe(kind))
+            # To swap in its experts, transformers lists every module of its own. Listing these
+            # aliases imports all image processors, which fails without torchvision.
+            for name in [name for name in sys.modules if IMAGE_ALIAS.fullmatch(name)]:
+                stack.callback(sys.modules.__setitem__, name, sys.modules.pop(name))
         return kind.from_pretrained(source.folder, dtype=dtype, trust_remote_code=trust)
 
 
@@ -90,24 +106,37 @@ def _show_progress(model: Model) -> None:
         layer.register_forward_pre_hook(partial(report, at))
 
 
+def _carry_shared_kv(model: Model, batches: int) -> None:
+    """Gemma 4's later layers read earlier ones' keys, which layer-wise calibration would lose."""
+    states: list[dict[str, Any]] = [{} for _ in range(batches)]
+
+    def supply(turns: Iterator[Any], _: object, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return args, kwargs | {"shared_kv_states": next(turns)}
+
+    for layer in decoder_layers(model):  # each pass over a layer takes all batches in order
+        layer.register_forward_pre_hook(partial(supply, cycle(states)), with_kwargs=True)
+
+
 def _share_scales(model: Model) -> None:
     """vLLM would round each member of a fused matrix a second time, to the largest scale."""
     for parent in model.modules():
         for names in FUSED:
             members = [getattr(parent, name, None) for name in names]
             scales = [getattr(member, "weight_scale", None) for member in members]
-            if len(found := [scale for scale in scales if scale is not None]) == len(names):
+            if len(found := [scale for scale in scales if scale is not None]) > 1:
                 largest = torch.stack(found).amax(0)
-                for member in members:
+                for member in (one for one in members if hasattr(one, "weight_scale")):
                     update_offload_parameter(member, "weight_scale", largest)
 
 
 def compress(
     source: Checkpoint, job: Job, text: list[Tokens], damping: float, into: Path, compute: Compute
-) -> list[str]:
-    """Returns the fallbacks that llm-compressor logged."""
+) -> list[Finding]:
+    """Returns what was not done as the scheme has it."""
     device, tokens = device_for(compute), sum(map(len, text))
     model = _load(source, device, compute.trust_remote_code)
+    # While the whole model is still on the CPU, with no layer offloaded.
+    wiring = read_wiring(model, text[0], job.scheme in ("awq", "int8")) if text else Wiring()
     on_gpu = device.type == "cuda"
     free = room(compute) if on_gpu else 0
     # Short of room, the weights leave the GPU first, and then the activations.
@@ -128,6 +157,8 @@ def compress(
             job.layout.number == "int" and job.scheme != "awq"
         )
         _show_progress(model)
+        if source.config.get("num_kv_shared_layers"):
+            _carry_shared_kv(model, len(options["dataset"]))
     with ExitStack() as stack:
         warnings = stack.enter_context(_fallbacks())
         if not on_gpu:  # its AWQ pins memory, which fails without an accelerator
@@ -140,7 +171,7 @@ def compress(
         oneshot(
             model=model,
             processor=load_tokenizer(source.folder, compute.trust_remote_code),
-            recipe=modifiers(model, job, damping, offloaded=on_gpu and not roomy),
+            recipe=modifiers(model, wiring, job, damping, offloaded=on_gpu and not roomy),
             trust_remote_code_model=compute.trust_remote_code,
             **options,
         )
@@ -149,4 +180,7 @@ def compress(
     progress.advance("writing")
     model.generation_config = transformers.GenerationConfig()  # the source's is copied as a file
     model.save_pretrained(into, max_shard_size="4GB")
-    return warnings
+    findings = [FALLBACK.found(f"{job.scheme}: {line}") for line in dict.fromkeys(warnings)]
+    if unsound := sorted(set(wiring.unsound)):
+        findings.append(UNSMOOTHED.found(f"{job.scheme} does not smooth after {some(unsound)}."))
+    return findings

@@ -17,7 +17,7 @@ from pipeline.checkpoint.tensors import Slot, copy_tensor, create_shard
 from pipeline.runtime.files import write_json
 
 SHARD_BYTES = 4 * 10**9
-EMBEDDING = re.compile(r".*(embed\w*|wte|wpe)")
+EMBEDDING = re.compile(r".*(embed(?!ding_projection)\w*|wte|wpe)")
 EXPERT_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 KV_SCALE = (".k_scale", ".v_scale")
 
@@ -95,9 +95,16 @@ def _left_alone(tensors: Mapping[str, Slot]) -> list[str]:
         for n, slot in tensors.items()
         if n.endswith(".weight") and len(slot.shape) == 2
     )
-    return sorted(
-        {"lm_head", *(m for m in matrices if m not in quantized and not EMBEDDING.fullmatch(m))}
+    # Experts that are still fused have 16 bits, and vLLM asks for them one by one.
+    experts = (
+        f"{name.removesuffix('down_proj')}{at}.{part}"
+        for name, slot in tensors.items()
+        if name.endswith(".experts.down_proj")
+        for at in range(slot.shape[0])
+        for part in EXPERT_NAMES
     )
+    plain = (m for m in matrices if m not in quantized and not EMBEDDING.fullmatch(m))
+    return sorted({"lm_head", *plain, *experts})
 
 
 def _settings(layout: Layout, skipped: list[str], compressed: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,7 +139,7 @@ def _layer_patterns(modules: Iterable[str]) -> list[str]:
         )
         for m in modules
     )
-    return sorted({f"{pattern}$" for pattern in fused})
+    return sorted({re.sub(r"in_proj_[ab]$", "in_proj_(a|b|ba)", one) + "$" for one in fused})
 
 
 def write_config(

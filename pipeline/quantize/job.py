@@ -30,7 +30,13 @@ REPAIRED = Rule(
     "The 4-bit artifact missed the drift gate, so its most sensitive layers stay in 16 bits.",
     "Nothing to do. quality.repair turns this off.",
 )
-RULES = [FALLBACK, THIN, REPAIRED]
+UNSMOOTHED = Rule(
+    "smoothing-skipped",
+    "info",
+    "Moving scales out of this module would change what the model computes, so it keeps its own.",
+    "Nothing to do. If the artifact drifts too far, try gptq or fp8, which don't smooth.",
+)
+RULES = [FALLBACK, THIN, REPAIRED, UNSMOOTHED]
 
 
 class Job(Record):

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from llmcompressor.modifiers.transform.awq import AWQModifier
+from llmcompressor.modifiers.transform.awq import AWQMapping, AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
 from pipeline.checkpoint.layout import BLOCK, ROUTER, TOWER, Layout
-from pipeline.checkpoint.loading import Model
+from pipeline.checkpoint.loading import Model, decoder_layers
 from pipeline.quantize.job import Job
-from pipeline.quantize.wiring import awq_pairs, smoothquant_pairs
+from pipeline.quantize.wiring import Wiring
 
-LEFT_ALONE = [r"re:(.*\.)?(lm_head|embed_out)$", f"re:{ROUTER.pattern}", f"re:{TOWER.pattern}"]
+# Linear attention's gates have one or two outputs a head, too few for the quantized kernels.
+LEFT_ALONE = [f"re:{ROUTER.pattern}", f"re:{TOWER.pattern}", r"re:.*\.in_proj_(a|b|ba)$"]
 KV_SCALES = {
     "num_bits": 8,
     "type": "float",
@@ -43,25 +44,40 @@ def _group(layout: Layout) -> dict[str, Any]:
     }
 
 
-def modifiers(model: Model, job: Job, damping: float, offloaded: bool) -> list[Any]:
+def _outside_layers(model: Model) -> list[str]:
+    """Output heads, and projectors that text never reaches, whatever their names."""
+    inside = set(decoder_layers(model).modules())
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+        and module not in inside
+        and not TOWER.fullmatch(name)
+    ]
+
+
+def modifiers(model: Model, wiring: Wiring, job: Job, damping: float, offloaded: bool) -> list[Any]:
     settings = {
         "config_groups": {"group_0": _group(job.layout)},
-        "ignore": LEFT_ALONE,
+        "ignore": [*LEFT_ALONE, *_outside_layers(model), *wiring.unreached],
         "kv_cache_scheme": KV_SCALES if job.has_kv_scales else None,
     }
-    if job.layout.number == "float":
+    if job.layout.number == "float" or (job.scheme == "awq" and not wiring.pairs):
         return [QuantizationModifier(**settings)]
     if job.scheme == "awq":
         cache = {"offload_device": torch.device("cpu")} if offloaded else {}
-        return [AWQModifier(mappings=awq_pairs(model), **cache), QuantizationModifier(**settings)]
+        mappings = [AWQMapping(pair.source, pair.readers) for pair in wiring.pairs]
+        return [AWQModifier(mappings=mappings, **cache), QuantizationModifier(**settings)]
     # Its batches are sized by the card's free memory, whatever this process may use of it.
     batched = None if offloaded else 2 if job.fast else "auto"
     gptq = GPTQModifier(
         **settings, actorder="static", dampening_frac=damping, batched_quantization=batched
     )
-    if job.scheme != "int8":
-        return [gptq]
-    return [
-        SmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=smoothquant_pairs(model)),
-        gptq,
+    # OLMo 2's norms follow its blocks, so only its MLP can be smoothed.
+    pairs = [pair for pair in wiring.pairs if pair.from_norm] or [
+        pair for pair in wiring.pairs if pair.source.endswith(r"\.up_proj$")
     ]
+    if job.scheme != "int8" or not pairs:
+        return [gptq]
+    smoothed = [[pair.readers, pair.source] for pair in pairs]
+    return [SmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=smoothed), gptq]

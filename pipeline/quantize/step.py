@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from pipeline.checkpoint.compute import Compute
+from pipeline.checkpoint.families import NOT_QUANTIZED
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import SCHEMES
 from pipeline.checkpoint.source import fetch_model
@@ -33,6 +34,19 @@ DAMPINGS = (0.01, 0.1)
 SINGULAR = "Hessian inversion failed"
 
 
+def _require_quantizable(source: Checkpoint, job: Job) -> None:
+    if cause := NOT_QUANTIZED.get(source.config.family):
+        raise BadInput(
+            f"A {source.config.family} model can't be quantized as {job.scheme}: {cause}. "
+            "Serve it as bf16."
+        )
+    if job.has_kv_scales and source.config.family == "gemma4_text":
+        raise BadInput(
+            "llm-compressor can't calibrate KV cache scales for Gemma 4, whose layers differ in "
+            "head size. Turn calibration.kv_scales off."
+        )
+
+
 def quantize_into(
     model: Path, job: Job, windows: list[Tokens], out: Path, compute: Compute
 ) -> Artifact:
@@ -40,6 +54,7 @@ def quantize_into(
     from pipeline.quantize.export import export
 
     started, source, text = time.monotonic(), Checkpoint(model), job.text(windows)
+    _require_quantizable(source, job)
     tokens, widest, findings = sum(map(len, text)), source.config.get("intermediate_size", 0), []
     if job.scheme in ("gptq", "gptq8", "int8") and tokens < widest:
         findings.append(
@@ -48,9 +63,9 @@ def quantize_into(
     out.mkdir(exist_ok=True)
     for damping in DAMPINGS:
         with tempfile.TemporaryDirectory(dir=out) as scratch:
-            warnings = compress(source, job, text, damping, Path(scratch), compute)
+            fallbacks = compress(source, job, text, damping, Path(scratch), compute)
             gc.collect()
-            if damping != DAMPINGS[-1] and any(SINGULAR in line for line in warnings):
+            if damping != DAMPINGS[-1] and any(SINGULAR in one.message for one in fallbacks):
                 findings.append(
                     FALLBACK.found(f"{SINGULAR} at damping {damping}, so it was raised.")
                 )
@@ -63,10 +78,7 @@ def quantize_into(
         group_size=job.layout.group_size,
         calibration_tokens=tokens,
         seconds=time.monotonic() - started,
-        findings=[
-            *findings,
-            *(FALLBACK.found(f"{job.scheme}: {line}") for line in dict.fromkeys(warnings)),
-        ],
+        findings=[*findings, *fallbacks],
     )
 
 
@@ -102,10 +114,11 @@ def quantize(
         raise BadInput(
             f"{model} must hold unquantized safetensors. `tuneship merge --base` converts pickles."
         )
+    job = Job(scheme=scheme, format=format, kv_scales=settings.kv_scales)
+    _require_quantizable(source, job)
     options = Options(trust_remote_code=trust_remote_code)
     if errors := errors_in(known := check_folder(source.folder, options).findings):
         raise Rejected(f"{model} is faulty. Try `tuneship check --fix`.\n{describe(errors)}")
-    job = Job(scheme=scheme, format=format, kv_scales=settings.kv_scales)
     job = job.model_copy(update={"group_size": _group_size(source, job, tp)})
     compute = Compute(
         max_bytes=int(max_memory_gib * 2**30) if max_memory_gib else None,
