@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from llmcompressor.modeling.offset_norm import CalibrationOffsetNorm
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQMapping, AWQModifier
@@ -23,6 +24,29 @@ KV_SCALES = {
     "dynamic": False,
 }
 SMOOTHING = 0.8
+
+
+def storable_scales(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """The nearest scales after which `weight - 1` is a bfloat16 number.
+
+    Gemma's and Qwen3.5's norms store that difference. A smoothed weight is often near 0.02, where
+    rounding it would be off by up to a tenth, with nothing to balance that.
+    """
+    weight = weight.to(scales.device, torch.float32)
+    stored = (weight / scales - 1).bfloat16().float() + 1
+    stored = torch.where(stored == 0, weight.sign() * 2**-8, stored)
+    return torch.where(weight == 0, scales, weight / stored).to(scales.dtype)
+
+
+class OffsetNormSmoothQuantModifier(SmoothQuantModifier):  # type: ignore[misc]
+    """SmoothQuant, with scales that a norm which adds 1 to its weights can hold."""
+
+    def _calculate_smoothing_scales(self, balance_layers: Any, activation_scales: Any) -> Any:
+        scales = super()._calculate_smoothing_scales(balance_layers, activation_scales)
+        mappings: Any = self.resolved_mappings_
+        norm = next(one.smooth_layer for one in mappings if one.balance_layers is balance_layers)
+        offset = isinstance(norm, CalibrationOffsetNorm)
+        return storable_scales(norm.weight, scales) if offset else scales
 
 
 def _group(layout: Layout) -> dict[str, Any]:
@@ -80,4 +104,4 @@ def modifiers(model: Model, wiring: Wiring, job: Job, damping: float, offloaded:
     if job.scheme != "int8" or not pairs:
         return [gptq]
     smoothed = [[pair.readers, pair.source] for pair in pairs]
-    return [SmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=smoothed), gptq]
+    return [OffsetNormSmoothQuantModifier(smoothing_strength=SMOOTHING, mappings=smoothed), gptq]

@@ -18,6 +18,7 @@ from pipeline.evaluate.logits import compare
 from pipeline.quantize import Job, quantize, quantize_into
 from pipeline.quantize.compress import _load
 from pipeline.quantize.export import restore_layers
+from pipeline.quantize.modifiers import storable_scales
 from pipeline.quantize.wiring import read_wiring
 from pipeline.recipe import Calibration
 from tests import families, tiny
@@ -119,6 +120,14 @@ def test_a_norm_that_cannot_take_scales_is_not_smoothed(scheme, tmp_path, monkey
     assert "input_layernorm" in skipped.message
     exact, rounded = (logits(load_model(folder, Compute())) for folder in (model, out))
     assert error(exact, rounded) < LIMITS[scheme]
+
+
+def test_a_norm_that_adds_one_stores_its_smoothed_weights_exactly():
+    weight, wanted = torch.tensor([1.0, 1.5, -0.7, 0.1, 0.0]), torch.tensor([47.0, 9, 30, 900, 5])
+    scales = storable_scales(weight, wanted)
+    stored = (weight / scales - 1).bfloat16().float()
+    assert torch.allclose((1 + stored) * scales, weight) and (scales > 0).all()
+    assert torch.allclose(scales[:3], wanted[:3], rtol=0.2)
 
 
 def test_shared_keys_stay_with_their_batch(source, tmp_path):
