@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 
-from packaging.version import Version
-
 from pipeline.checkpoint.folder import CONFIG, Checkpoint, matching
 from pipeline.checks.check_context import HEAD, CheckContext
 from pipeline.checks.rule import Problem, Problems, copying, rule, setting
 from pipeline.checks.shapes import has_known_layers
 from pipeline.checks.tensor_names import LAYER, OPTIONAL, mtp_layers, mtp_tensors
-from pipeline.findings import Severity, some
+from pipeline.findings import some
 
 # Each file, and the keys under which transformers 5 nests it in processor_config.json instead.
 PROCESSOR_PARTS = {
@@ -17,7 +15,6 @@ PROCESSOR_PARTS = {
     "video_preprocessor_config.json": ("video_processor",),
 }
 # vLLM 0.26 builds k_norm in layers that share a KV cache, and 0.32 doesn't.
-SHARED_KV_NORM_NEEDED_BEFORE, SHARED_KV_NORM_UNUSED_FROM = Version("0.27"), Version("0.32")
 
 
 def _modules(model: CheckContext) -> set[str]:
@@ -121,16 +118,15 @@ def mtp_missing(model: CheckContext) -> Problems:
 )
 def shared_kv_norm_missing(model: CheckContext) -> Problems:
     shared, depth = (model.config.get(k, 0) for k in ("num_kv_shared_layers", "num_hidden_layers"))
-    if not shared or model.is_quantized or model.engine.title != "vLLM":
+    if not shared or model.is_quantized:
         return
     norms = [
         int(found["index"])
         for name in model.language
         if (found := LAYER.fullmatch(name)) and found["rest"] == "self_attn.k_norm.weight"
     ]
-    release, layers = Version(model.release), sorted(set(range(depth - shared, depth)) - set(norms))
-    if norms and layers and release < SHARED_KV_NORM_UNUSED_FROM:
-        severity: Severity = "error" if release < SHARED_KV_NORM_NEEDED_BEFORE else "warning"
+    layers = sorted(set(range(depth - shared, depth)) - set(norms))
+    if norms and layers and (severity := model.engine.planner.needs_shared_kv_norm(model.release)):
         message = f"No self_attn.k_norm is stored for layers {some(layers)}."
         yield Problem(message, {"layers": layers}, severity=severity)
 

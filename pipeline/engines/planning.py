@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.layout import Layout
 from pipeline.checkpoint.rope import Rope, context_length
-from pipeline.findings import Finding, Rule
+from pipeline.findings import Finding, Rule, Severity
 from pipeline.record import Record
 from pipeline.runtime.hardware import Device
 
@@ -82,4 +82,8 @@ class Planner(ABC):
 
     def refuses_act_order_from(self, release: str) -> str | None:
         """The first release, from this one on, that refuses groups in activation order."""
+        return None
+
+    def needs_shared_kv_norm(self, release: str) -> Severity | None:
+        """How bad it is if a layer that reuses another's KV cache has no stored key norm."""
         return None

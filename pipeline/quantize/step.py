@@ -23,9 +23,9 @@ from pipeline.evaluate.general_text import (
     sample_general_text,
 )
 from pipeline.findings import describe, errors_in
-from pipeline.plan import Setup, plan_for
+from pipeline.plan import SchemePlan, Setup, plan_for
 from pipeline.quantize.job import FALLBACK, THIN, Artifact, Job
-from pipeline.recipe import Calibration, Columns, Format, Quality
+from pipeline.recipe import Calibration, Columns, Format, Quality, Recipe
 from pipeline.runtime import progress
 from pipeline.runtime.files import new_folder
 from pipeline.runtime.hardware import device_named
@@ -34,7 +34,16 @@ DAMPINGS = (0.01, 0.1)
 SINGULAR = "Hessian inversion failed"
 
 
-def _require_quantizable(source: Checkpoint, job: Job) -> None:
+def job_for(recipe: Recipe, scheme: str, plan: SchemePlan) -> Job:
+    return Job(
+        scheme=scheme,
+        format=recipe.format,
+        group_size=plan.group_size,
+        kv_scales=recipe.calibration.kv_scales,
+    )
+
+
+def require_quantizable(source: Checkpoint, job: Job) -> None:
     if cause := NOT_QUANTIZED.get(source.config.family):
         raise BadInput(
             f"A {source.config.family} model can't be quantized as {job.scheme}: {cause}. "
@@ -54,7 +63,7 @@ def quantize_into(
     from pipeline.quantize.export import export
 
     started, source, text = time.monotonic(), Checkpoint(model), job.text(windows)
-    _require_quantizable(source, job)
+    require_quantizable(source, job)
     tokens, widest, findings = sum(map(len, text)), source.config.get("intermediate_size", 0), []
     if job.scheme in ("gptq", "gptq8", "int8") and tokens < widest:
         findings.append(
@@ -115,7 +124,7 @@ def quantize(
             f"{model} must hold unquantized safetensors. `tuneship merge --base` converts pickles."
         )
     job = Job(scheme=scheme, format=format, kv_scales=settings.kv_scales)
-    _require_quantizable(source, job)
+    require_quantizable(source, job)
     options = Options(trust_remote_code=trust_remote_code)
     if errors := errors_in(known := check_folder(source.folder, options).findings):
         raise Rejected(f"{model} is faulty. Try `tuneship check --fix`.\n{describe(errors)}")

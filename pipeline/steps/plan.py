@@ -6,6 +6,7 @@ from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import UNQUANTIZED
 from pipeline.errors import BadInput, Rejected
 from pipeline.plan import SchemePlan, Setup, plan_for, worth_trying
+from pipeline.quantize.step import job_for, require_quantizable
 from pipeline.report import CandidateReport
 from pipeline.steps.merge import is_merged
 from pipeline.steps.read_inputs import Inputs
@@ -49,6 +50,8 @@ def plan_candidates(run: Run, inputs: Inputs, engine_release: str) -> list[Candi
             plan = _plan_scheme(
                 run, files.config, UNQUANTIZED if name in inputs.prebuilt else name, engine_release
             )
+            if name != UNQUANTIZED and name not in inputs.prebuilt and plan.runs is not False:
+                require_quantizable(files, job_for(run.recipe, name, plan))
         except BadInput as error:
             candidates.append(CandidateReport(name=name, status="skipped", cause=str(error)))
             continue

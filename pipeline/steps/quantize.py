@@ -6,7 +6,8 @@ from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.layout import UNQUANTIZED, read_layout
 from pipeline.errors import Rejected
 from pipeline.findings import describe, errors_in
-from pipeline.quantize import Artifact, Job, quantize_into, resident_bytes
+from pipeline.quantize import Artifact, quantize_into, resident_bytes
+from pipeline.quantize.step import job_for
 from pipeline.report import CandidateReport
 from pipeline.runtime.files import digest_of
 from pipeline.runtime.resources import ResourceRequest
@@ -51,12 +52,7 @@ def quantize_candidate(
         )
         return BuiltCandidate(candidate, model).updated(artifact=artifact)
 
-    job = Job(
-        scheme=name,
-        format=run.recipe.format,
-        group_size=plan.group_size,
-        kv_scales=run.recipe.calibration.kv_scales,
-    )
+    job = job_for(run.recipe, name, plan)
     text, size = job.text(source.corpus.calibration), source.tuned.files.weights_bytes
     resident = resident_bytes(source.tuned.files, job, sum(map(len, text)))
 

@@ -11,7 +11,13 @@ from pipeline.checkpoint.layout import Layout
 from pipeline.checkpoint.rope import Rope, context_length, length_scaling
 from pipeline.engines.planning import Planner, Setup
 from pipeline.engines.vllm import audit, prediction
-from pipeline.engines.vllm.versions import ACT_ORDER_REMOVED, YARN_LENGTH_IS_FINAL
+from pipeline.engines.vllm.versions import (
+    ACT_ORDER_REMOVED,
+    SHARED_KV_NORM_NEEDED_BEFORE,
+    SHARED_KV_NORM_UNUSED_FROM,
+    YARN_LENGTH_IS_FINAL,
+)
+from pipeline.findings import Severity
 
 READ_VERSIONS = ("0.26", "0.35")  # those whose choice of kernels was read in their source
 
@@ -52,6 +58,11 @@ class VllmPlanner(Planner):
 
     def refuses_act_order_from(self, release: str) -> str:
         return release if Version(release) >= ACT_ORDER_REMOVED else str(ACT_ORDER_REMOVED)
+
+    def needs_shared_kv_norm(self, release: str) -> Severity | None:
+        if Version(release) >= SHARED_KV_NORM_UNUSED_FROM:
+            return None
+        return "error" if Version(release) < SHARED_KV_NORM_NEEDED_BEFORE else "warning"
 
 
 PLANNER = VllmPlanner()

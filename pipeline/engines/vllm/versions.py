@@ -11,6 +11,7 @@ TESTED = (GPU_VERSION, CPU_VERSION)
 
 ACT_ORDER_REMOVED = Version("0.32")
 YARN_LENGTH_IS_FINAL = Version("0.35")  # before, it multiplies the length by the factor
+SHARED_KV_NORM_NEEDED_BEFORE, SHARED_KV_NORM_UNUSED_FROM = Version("0.27"), Version("0.32")
 KV_CACHE_FILLS_THE_GPU = Version("0.35")  # before, gpu-memory-utilization defaults to 0.92
 
 
