@@ -69,9 +69,10 @@ def _chat_text(example: Example, tokenizer: Any, turns: int, answered: bool) -> 
         ) from None
 
 
-def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+def shared_length(*rows: Sequence[Any]) -> int:
+    """The length of the start that all the rows have in common."""
+    columns = enumerate(zip(*rows, strict=False))
+    return next((at for at, column in columns if len(set(column)) > 1), min(map(len, rows)))
 
 
 def _answer_tokens(tokenizer: Any, prompt: str, whole: str) -> Tokens:
@@ -79,10 +80,10 @@ def _answer_tokens(tokenizer: Any, prompt: str, whole: str) -> Tokens:
     if whole.startswith(prompt):
         return _encode(tokenizer, whole[len(prompt) :])
     end = prompt[-PROMPT_END_CHARACTERS:]
-    if (at := whole.rfind(end, _shared_length(prompt, whole))) >= 0:
+    if (at := whole.rfind(end, shared_length(prompt, whole))) >= 0:
         return _encode(tokenizer, whole[at + len(end) :])
     asked, tokens = _encode(tokenizer, prompt), _encode(tokenizer, whole)
-    return tokens[_shared_length(asked, tokens) :]
+    return tokens[shared_length(asked, tokens) :]
 
 
 def whole_tokens(example: Example, tokenizer: Any) -> Tokens:

@@ -1,6 +1,7 @@
 """A draft that already exists: what it is, and whether it suits a model."""
 
 from pathlib import Path
+from typing import Any
 
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import CONFIG, SINGLE, Checkpoint, copy_into
@@ -54,13 +55,17 @@ def refuse_unfit_start(folder: Path, served: Config) -> None:
 
 
 def copy_draft(source: Path, target: Path) -> None:
-    """Its weights and its config, less any code and any path of the machine that trained it."""
+    """Only its weights and its config."""
     if not (weights := Checkpoint(source).weight_files):
         raise BadInput(f"{source} holds no weights.")
     target.mkdir()
     copy_into(target, [*weights, *source.glob("*.index.json")])
-    local = ("auto_map", "_name_or_path")
-    config = {key: value for key, value in read_json(source / CONFIG).items() if key not in local}
+    write_draft_config(read_json(source / CONFIG), target)
+
+
+def write_draft_config(given: dict[str, Any], folder: Path) -> None:
+    """Without a reference to code, or a path of the machine that trained it."""
+    config = {key: one for key, one in given.items() if key not in ("auto_map", "_name_or_path")}
     config.get("transformer_layer_config", {}).pop("_name_or_path", None)
     config.get("speculators_config", {}).get("verifier", {})["name_or_path"] = None
-    write_json(target / CONFIG, config)
+    write_json(folder / CONFIG, config)

@@ -15,9 +15,10 @@ from transformers import LlamaConfig
 
 from pipeline.checkpoint.folder import CONFIG, SINGLE
 from pipeline.checkpoint.loading import Model
+from pipeline.draft.folder import write_draft_config
 from pipeline.draft.results import METHOD, AnsweredPrompt
 from pipeline.errors import BadInput
-from pipeline.runtime.files import read_json, write_json
+from pipeline.runtime.files import read_json
 
 Draft = Any  # speculators' Eagle3DraftModel
 
@@ -130,5 +131,4 @@ def save_draft(draft: Draft, dtype: torch.dtype, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / SINGLE, {"format": "pt"})
     config = draft.config.to_diff_dict() | {"dtype": str(dtype).removeprefix("torch.")}
-    local = ("auto_map", "_name_or_path")
-    write_json(folder / CONFIG, {key: one for key, one in config.items() if key not in local})
+    write_draft_config(config, folder)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from pipeline.data.corpus import Tokens, rendered
+from pipeline.data.corpus import Tokens, rendered, shared_length
 from pipeline.data.rows import Example
 from pipeline.data.splitting import split
 from pipeline.errors import BadInput
@@ -40,11 +40,6 @@ def draft_prompts(examples: Sequence[Example], tokenizer: Any, longest: int) -> 
     return Prompts(training, held_out)
 
 
-def _shared_length(rows: Sequence[Sequence[int]]) -> int:
-    columns = enumerate(zip(*rows, strict=False))
-    return next((at for at, column in columns if len(set(column)) > 1), min(map(len, rows)))
-
-
 @dataclass(frozen=True)
 class PromptOpening:
     """The first part of a real prompt, which the model goes on writing in the user's place."""
@@ -60,10 +55,10 @@ def prompt_opening(
     """It is cut inside the last turn, after what the prompts have in common."""
     sample = list(islice(prompts, 64))
     prompt = chance.choice(prompts)
-    shared_end = prompt[len(prompt) - _shared_length([one[::-1] for one in (prompt, *sample)]) :]
+    shared_end = prompt[len(prompt) - shared_length(*(one[::-1] for one in (prompt, *sample))) :]
     first_special = next((at for at, token in enumerate(shared_end) if token in special), 0)
     end = len(prompt) - len(ending := shared_end[first_special:])
     turn = max((at + 3 for at in range(end) if prompt[at] in special), default=0)
-    start = min(max(turn, _shared_length([prompt, *sample])), end)
+    start = min(max(turn, shared_length(prompt, *sample)), end)
     cut = max(1, start + round(chance.uniform(0.1, 0.5) * (end - start)))
     return PromptOpening(prompt[:cut], 2 * (end - cut) + 8, ending)
