@@ -1,14 +1,11 @@
 """The keys of a recipe. docs/recipe-reference.md is generated from the docstrings here."""
 
-import difflib
 import re
-import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -16,31 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.record import Record
+from pipeline.recipe.section import Section, as_list, as_words, lower_case, normal_key, on_or_off
 
 SECRET = re.compile(r"(^|[-_])(api[-_]?key|token|secret|password|credentials?)$|ACCESS_KEY", re.I)
 OURS = {"model", "host", "port", "served-model-name", "config", "uds"}
-
-
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _switch(value: Any) -> Any:
-    """YAML reads on and off as booleans."""
-    return ("on" if value else "off") if isinstance(value, bool) else _lower(value)
-
-
-def _key(spelled: Any) -> str:
-    return str(spelled).strip().lower().replace("-", "_")
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
 
 
 def _no_secrets(settings: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +53,7 @@ SAMPLING_RANGES = {
 
 
 def _sampling(given: dict[str, float]) -> dict[str, float]:
-    settings = {_key(name): value for name, value in given.items()}
+    settings = {normal_key(name): value for name, value in given.items()}
     for name, value in settings.items():
         if name not in SAMPLING_RANGES:
             raise ValueError(f"unknown key {name!r}. Known: {', '.join(SAMPLING_RANGES)}")
@@ -90,48 +66,13 @@ def _sampling(given: dict[str, float]) -> dict[str, float]:
 
 
 Sampling = Annotated[dict[str, int | float], AfterValidator(_sampling)]
-Lower = BeforeValidator(_lower)
+Lower = BeforeValidator(lower_case)
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
 Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=96)]
 Share = Annotated[float, Field(ge=0, le=1)]
 SchemeName = Literal["bf16", "fp8", "fp8-static", "fp8-block", "int8", "awq", "gptq", "gptq8"]
 Format = Literal["compressed-tensors", "native"]
 Flags = dict[str, Any]
-
-
-class Section(Record):
-    """Forgives the letter case of keys, and suggests a key for one that it doesn't know."""
-
-    model_config = ConfigDict(
-        use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        keyed: dict[str, Any] = {}
-        for spelled, value in given.items():
-            key = _key(spelled)
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(key, cls.model_fields, 1)
-                hint = f"Did you mean {close[0]}?" if close else ""
-                raise ValueError(
-                    f"unknown key {spelled!r}. {hint or 'Known: ' + ', '.join(cls.model_fields)}"
-                )
-            if key in keyed:
-                raise ValueError(f"{key} is given twice")
-            keyed[key] = value
-        return {
-            key: value
-            for key, value in keyed.items()
-            if value is not None or type(None) in _members(cls.model_fields[key].annotation)
-        }
-
-
-def _members(annotation: Any) -> tuple[Any, ...]:
-    return tuple(getattr(annotation, "__args__", ()))
 
 
 class Adapter(Section):
@@ -231,7 +172,7 @@ class Evaluation(Section):
 class Columns(Section):
     """A mapping for data whose columns tuneship doesn't recognize, or would read otherwise."""
 
-    prompt: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    prompt: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """The column that holds the user's turn. Several are joined, with an empty line between."""
     answer: str | None = None
     """The column that holds the expected answer."""
@@ -245,7 +186,7 @@ class Columns(Section):
     """The column that holds the tools' definitions."""
     text: str | None = None
     """The column that holds plain text, in place of `prompt` and `answer`."""
-    ignore: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    ignore: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Columns that are not meant to reach the model."""
 
 
@@ -306,8 +247,8 @@ class Workload(Section):
     def _from_preset(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        keys = {_key(key): value for key, value in given.items() if value is not None}
-        preset = PRESETS.get(str(_lower(keys.get("preset"))), {})
+        keys = {normal_key(key): value for key, value in given.items() if value is not None}
+        preset = PRESETS.get(str(lower_case(keys.get("preset"))), {})
         return given | {key: value for key, value in preset.items() if key not in keys}
 
     @property
@@ -355,7 +296,9 @@ class PoolTarget(Target):
 class EngineSettings(Section):
     """How the inference engine is started."""
 
-    command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] | None = None
+    command: Annotated[tuple[str, ...], BeforeValidator(as_words), Field(min_length=1)] | None = (
+        None
+    )
     """The command to run in place of `vllm`. `{model}` in it becomes the model's folder, for a
     container's mount. The default is the `vllm` on `PATH`, or else one that tuneship installs."""
     flags: Annotated[Flags, AfterValidator(_flag_names)] = {}
@@ -371,7 +314,7 @@ class EngineSettings(Section):
 class Speculation(Section):
     """Speculative decoding with a draft model. `auto`, `on` or `off` alone sets `mode`."""
 
-    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
+    mode: Annotated[Literal["auto", "on", "off"], BeforeValidator(on_or_off)] = "auto"
     """`auto` trains a draft on a GPU where the plan predicts a gain for the workload. `on` trains
     one wherever the engine can use it. Either way, it ships only if it wins the race."""
     budget_s: Annotated[float, Field(ge=1, le=86400)] = 300
@@ -420,7 +363,7 @@ class Recipe(Section):
     base: str
     """The base model: a folder, or a hub id with an optional `@revision`."""
     adapters: Annotated[
-        tuple[Annotated[Adapter, BeforeValidator(_adapter)], ...], BeforeValidator(_listed)
+        tuple[Annotated[Adapter, BeforeValidator(_adapter)], ...], BeforeValidator(as_list)
     ] = ()
     """The LoRA adapters to merge. Each is a path, or a section with a path and a weight. With none,
     the base is shipped as it is."""
@@ -432,7 +375,7 @@ class Recipe(Section):
     candidates: (
         Annotated[
             tuple[Annotated[SchemeName | Prebuilt, Lower], ...],
-            BeforeValidator(_listed),
+            BeforeValidator(as_list),
             Field(min_length=1),
         ]
         | None
@@ -448,7 +391,7 @@ class Recipe(Section):
     can't hold that. For more than the model's own, YaRN rope scaling is written into its config."""
     trust_remote_code: bool = False
     """Whether Python files that come with the model may run."""
-    ignore: Annotated[tuple[Annotated[str, Lower], ...], BeforeValidator(_listed)] = ()
+    ignore: Annotated[tuple[Annotated[str, Lower], ...], BeforeValidator(as_list)] = ()
     """The names of rules that are neither reported nor fixed."""
     calibration: Calibration = Calibration()
     """The text that the quantizers calibrate on."""
@@ -469,7 +412,7 @@ class Recipe(Section):
     """Whether a draft model is trained and raced, and for how long."""
     tuning: Tuning = Tuning()
     """How much time the race spends."""
-    publish: Annotated[tuple[str, ...], BeforeValidator(_listed)] | None = None
+    publish: Annotated[tuple[str, ...], BeforeValidator(as_list)] | None = None
     """The registries to publish to: folders, or `hf://`, `mlflow://` and `oci://` addresses. The
     default is the folder `registry` in `--out`, and `[]` publishes nothing."""
 
