@@ -10,7 +10,7 @@ from pipeline.bench.measure import streams_for
 from pipeline.bench.requests import Request, lengths_of
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.shape import shape_of
-from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.engines.server import Server, server_log, start_servers
 from pipeline.recipe import Workload
@@ -36,9 +36,7 @@ def started(
             context = engine.context_length(model.config, flags, None)
             pool = ample_pool(shape, workload, streams, lengths_of(requests).longest, context)
             flags = engine.sharing_flags(model.weights_bytes, pool, device) | flags
-        needed = {flag.name: flag.value for flag in engine.default_flags(device)}
-        env = engine.launch_env(device, {}, None)
-        return LaunchSpec(engine.name, "model", {MODEL: folder}, needed | flags, env)
+        return engine.standalone_launch(folder, device, flags)
 
     launches = [(engine, launch(*setup), server_log("benchmark")) for setup in setups]
     with exclusive_use(device), start_servers(launches) as servers:

@@ -16,7 +16,7 @@ from pipeline.draft.answers import Answerer
 from pipeline.draft.folder import refuse_unfit_start
 from pipeline.draft.prompts import draft_prompts
 from pipeline.draft.results import DraftText, TrainedDraft
-from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import server_log, start_servers
@@ -110,9 +110,7 @@ def draft(
     with new_folder(Path(out)) as written:
         machine = this_machine()
         found = DEFAULT_ENGINE.find(engine, machine)
-        flags = {flag.name: flag.value for flag in found.default_flags(machine.device)}
-        env = found.launch_env(machine.device, {}, None)
-        launch = LaunchSpec(found.name, "model", {MODEL: folder}, flags, env)
+        launch = found.standalone_launch(folder, machine.device)
         with progress.stage("answer the prompts"):
             text = collect_answers(
                 found,

@@ -13,7 +13,7 @@ from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.shape import Shape
 from pipeline.engines.dialect import Dialect
-from pipeline.engines.launch import Flag, LaunchSpec
+from pipeline.engines.launch import MODEL, Flag, LaunchSpec
 from pipeline.engines.planning import Planner
 from pipeline.engines.serving import Serving
 from pipeline.engines.speculation import Drafter, Drafting
@@ -178,6 +178,14 @@ class Engine(Record):
     def default_flags(cls, device: Device) -> list[Flag]:
         """What any launch on this device needs."""
         return []
+
+    def standalone_launch(
+        self, folder: Path, device: Device, flags: Mapping[str, Any] | None = None
+    ) -> LaunchSpec:
+        """A model outside any recipe or release, with `flags` over those that the device needs."""
+        needed = {flag.name: flag.value for flag in self.default_flags(device)}
+        env = self.launch_env(device, {}, None)
+        return LaunchSpec(self.name, "model", {MODEL: folder}, {**needed, **(flags or {})}, env)
 
     @classmethod
     def batch_job_flags(cls, trust_remote_code: bool) -> dict[str, Any]:

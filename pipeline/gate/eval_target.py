@@ -9,7 +9,7 @@ from pipeline.bench.remote import OPENAI_OWNERS, served_model
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.source import Origin, fetch_model
 from pipeline.engines.client import Endpoint
-from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.lookup import DEFAULT_ENGINE, ENGINES, engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import server_log, start_servers
@@ -70,10 +70,8 @@ def eval_target(
         data = release.manifest.lineage.data
     else:
         folder, found = fetch_model(target).folder, DEFAULT_ENGINE.find(engine, machine, None, {})
-        needed = [*found.default_flags(machine.device), *found.chat_flags(folder)]
-        flags = {flag.name: flag.value for flag in needed}
-        env = found.launch_env(machine.device, {}, None)
-        launch = LaunchSpec(found.name, "model", {MODEL: folder}, flags, env)
+        flags = {flag.name: flag.value for flag in found.chat_flags(folder)}
+        launch = found.standalone_launch(folder, machine.device, flags)
         context = found.context_length(Checkpoint(folder).config, flags, None)
     return EvalTarget(
         lambda: _serving(found, launch), context, machine.device.is_cpu, launch.model, data

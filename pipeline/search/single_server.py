@@ -27,7 +27,7 @@ from pipeline.data.held_out import rows_of
 from pipeline.data.reading import read_examples
 from pipeline.data.splitting import by_content
 from pipeline.engines.client import Endpoint
-from pipeline.engines.launch import MODEL, LaunchSpec
+from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import server_log, start_servers
@@ -174,10 +174,8 @@ def bench_model(
     found = DEFAULT_ENGINE.find(engine, machine, None, flags)
     context = found.context_length(Checkpoint(folder).config, flags, None)
     requests = _requests(workload, data, columns, folder, context)
-    defaults = [*found.default_flags(machine.device), *found.chat_flags(folder, flags)]
-    needed = {flag.name: flag.value for flag in defaults}
-    env = found.launch_env(machine.device, {}, None)
-    launch = LaunchSpec(found.name, "model", {MODEL: folder}, needed | flags, env)
+    parsers = {flag.name: flag.value for flag in found.chat_flags(folder, flags)}
+    launch = found.standalone_launch(folder, machine.device, parsers | flags)
     return _launched(found, launch, requests, workload, tuning)
 
 
