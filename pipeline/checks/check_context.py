@@ -15,6 +15,7 @@ from pipeline.checkpoint.tensors import DamagedShard, Slot, read_header
 from pipeline.checkpoint.tokenizer import Tokenizer, load_tokenizer, stop_ids
 from pipeline.checks.scan import Scan, scan
 from pipeline.data.chat_template import TemplateFailure, render_chat
+from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput
 from pipeline.runtime.files import read_text
@@ -37,8 +38,13 @@ class CheckContext:
     full_scan: bool = False
 
     @property
+    def is_for_vllm(self) -> bool:
+        return self.engine is DEFAULT_ENGINE
+
+    @property
     def served_by(self) -> str:
-        return f"{self.engine.title} {self.release}"
+        """Only vLLM's rules depend on the release."""
+        return f"{self.engine.title} {self.release}" if self.is_for_vllm else self.engine.title
 
     @cached_property
     def context_length(self) -> int:

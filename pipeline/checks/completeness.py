@@ -14,7 +14,6 @@ PROCESSOR_PARTS = {
     "preprocessor_config.json": ("image_processor", "feature_extractor", "audio_processor"),
     "video_preprocessor_config.json": ("video_processor",),
 }
-# vLLM 0.26 builds k_norm in layers that share a KV cache, and 0.32 doesn't.
 
 
 def _modules(model: CheckContext) -> set[str]:

@@ -34,11 +34,13 @@ def gguf_stale(model: CheckContext) -> Problems:
     "gguf-not-read",
     "info",
     "The rules on weights need safetensors files, so of a GGUF file only the header is checked.",
-    "`tuneship drift` compares them with the model that it was made from. A run always does.",
+    "`tuneship drift` compares the values with the model that it was made from. A run always does.",
 )
 def gguf_not_read(model: CheckContext) -> Problems:
     if model.gguf:
-        yield Problem(f"The values of its {len(model.gguf.tensors)} tensors were not checked.")
+        yield Problem(
+            "The rules on the weights' values and those about vLLM are skipped for GGUF files."
+        )
 
 
 CHECKS = [gguf_stale, gguf_not_read]

@@ -18,6 +18,19 @@ from pipeline.checks.rule import Check, Problem, Problems, rule
 
 IS_GGUF = "the weights are a GGUF file"
 NO_BASE = "no base was given"
+NOT_FOR_VLLM = "they are about vLLM, which doesn't serve this model"
+# What these find follows from vLLM's version, kernels or loaders, and is no fault of the files.
+NEED_VLLM = [
+    stopping.generation_length_cap,
+    completeness.shared_kv_norm_missing,
+    rope.rope_attention_factor,
+    quantized.quantization_unsupported,
+    quantized.act_order,
+    quantized.group_misaligned,
+    quantized.fused_mixed,
+    quantized.fused_scales,
+    quantized.router_quantized,
+]
 NEED_BASE = [
     stopping.generation_config_missing,
     stopping.stop_token_lost,
@@ -60,6 +73,8 @@ NEED_LAYOUT = [
 
 def _obstacles(model: CheckContext) -> Iterator[tuple[str, list[Check]]]:
     base = model.base
+    if not model.is_for_vllm:
+        yield NOT_FOR_VLLM, NEED_VLLM
     if model.files.gguf:
         yield IS_GGUF, NEED_TENSORS
     elif not model.tensors:
@@ -100,8 +115,21 @@ def rules_skipped(model: CheckContext) -> Problems:
     skipped = skipped_rules(model)
     for reason in dict.fromkeys(skipped.values()):
         names = [name for name in skipped if skipped[name] == reason]
-        if reason not in (NO_BASE, IS_GGUF):  # which the user knows
+        if reason not in (NO_BASE, IS_GGUF, NOT_FOR_VLLM):  # known, or said by another rule
             yield Problem(f"Skipped {', '.join(names)}: {reason}.", {"rules": names})
 
 
-CHECKS = [rules_skipped]
+@rule(
+    "vllm-rules-skipped",
+    "info",
+    "The rules about vLLM's versions, kernels and loaders say nothing about another engine, so a "
+    "run applies them only to what vLLM serves.",
+    "If you will also serve the model with vLLM, run `tuneship check` on it.",
+)
+def vllm_rules_skipped(model: CheckContext) -> Problems:
+    if not model.is_for_vllm and not model.files.gguf:  # gguf-not-read says it there
+        names = [check.rule.name for check in NEED_VLLM]
+        yield Problem(f"Skipped {', '.join(names)}: {NOT_FOR_VLLM}.", {"rules": names})
+
+
+CHECKS = [rules_skipped, vllm_rules_skipped]

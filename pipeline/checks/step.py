@@ -23,7 +23,7 @@ from pipeline.checks import (
 )
 from pipeline.checks.check_context import CheckContext
 from pipeline.checks.rule import Repair
-from pipeline.engines.lookup import DEFAULT_ENGINE
+from pipeline.engines.lookup import DEFAULT_ENGINE, engine_for
 from pipeline.engines.protocol import Engine
 from pipeline.errors import BadInput
 from pipeline.findings import Finding, errors_in, refuse_unknown_rules
@@ -52,11 +52,11 @@ SHOWN_BYTES = 2**17
 @dataclass(frozen=True)
 class Options:
     base: Path | None = None
-    vllm: str | None = None  # the engine's version
+    vllm: str | None = None  # its version
     ignore: Collection[str] = ()
     full: bool = False
     trust_remote_code: bool = False
-    engine: type[Engine] = DEFAULT_ENGINE
+    engine: type[Engine] = DEFAULT_ENGINE  # the one that will serve the model
 
 
 class Checked(Record):
@@ -78,7 +78,9 @@ def _context(folder: Path, options: Options, base: CheckContext | None = None) -
         or files.has("adapter_config.json")
     ):
         _ = files.config  # which says what is missing
-    release = options.engine.target_release(options.vllm)
+    release = options.engine.target_release(
+        options.vllm if options.engine is DEFAULT_ENGINE else None
+    )
     return CheckContext(
         files, base, options.engine, release, options.trust_remote_code, options.full
     )
@@ -88,6 +90,8 @@ def _problems(
     model: CheckContext, options: Options, repairs_only: bool = False
 ) -> Iterator[tuple[Finding, Repair | None]]:
     for check in CHECKS:
+        if check in skipped.NEED_VLLM and not model.is_for_vllm:
+            continue
         if check.rule.name not in options.ignore and (check.rule.fixable or not repairs_only):
             for problem in check.look(model):
                 yield check.finding(problem), problem.repair
@@ -171,8 +175,8 @@ def check(
     """With `fix_into`, write a corrected copy to that new folder, and report on the copy."""
     refuse_unknown_rules(ignore, RULES)
     original = fetch_model(base, weights=False).folder if base else None
-    options = Options(original, vllm, ignore, full, trust_remote_code)
     folder = fetch_model(model).folder
+    options = Options(original, vllm, ignore, full, trust_remote_code, engine_for(folder))
     if fix_into is None:
         return check_folder(folder, options)
     if Path(fix_into).resolve().is_relative_to(folder):

@@ -51,7 +51,8 @@ def turn_end_not_stop(model: CheckContext) -> Problems:
     if model.turn_end and (closer := model.turn_end[0]) not in model.stops:
         stops = some(map(model.named, model.stops)) or "nothing"
         message = (
-            f"The template ends an answer with {model.named(closer)}, and vLLM stops at {stops}."
+            f"The template ends an answer with {model.named(closer)}, and the model stops at "
+            f"{stops}."
         )
         stops_later = set(model.turn_end) & set(model.stops)
         values = {"turn_end": closer, "stop_ids": model.stops}

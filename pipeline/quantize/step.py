@@ -17,6 +17,7 @@ from pipeline.data.corpus import BENCH_PROMPTS, Tokens
 from pipeline.data.reading import read_examples
 from pipeline.data.splitting import split
 from pipeline.engines.llama_cpp.conversion import require_convertible
+from pipeline.engines.llama_cpp.engine import LlamaCpp
 from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput, Rejected
 from pipeline.evaluate.drift_results import NO_USER_DATA
@@ -209,7 +210,8 @@ def quantize(
         raise BadInput(f"--kv-scales, --format and --tp are for vLLM's schemes, not for {scheme}.")
     if job.calibrates or not job.is_gguf:  # otherwise the converter's refusal comes first anyway
         require_quantizable(source, job)
-    options = Options(trust_remote_code=trust_remote_code)
+    engine = LlamaCpp if job.is_gguf else DEFAULT_ENGINE
+    options = Options(trust_remote_code=trust_remote_code, engine=engine)
     if errors := errors_in(known := check_folder(source.folder, options).findings):
         raise Rejected(f"{model} is faulty. Try `tuneship check --fix`.\n{describe(errors)}")
     if not job.is_gguf:

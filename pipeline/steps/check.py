@@ -1,10 +1,12 @@
 """Checking a model's files, and correcting what can be corrected."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checks import Checked, Options, extend_context, fix_folder
+from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
 from pipeline.merge.step import Merged
 from pipeline.record import Record
 from pipeline.runtime.files import FileDigest, folder_digest, link_or_copy
@@ -49,12 +51,17 @@ def check_folder(
     key: object,
     base: Path | None,
     engine_release: str,
+    served_by: Sequence[str],
     context: int | None = None,
 ) -> CheckedModel:
-    """A corrected copy that shares the weights' files, and every value in it read once."""
+    """A corrected copy that shares the weights' files, and every value in it read once.
+
+    The rules about vLLM, at `engine_release`, apply only if it is among the engines `served_by`.
+    """
     recipe = run.recipe
     ignored = {*recipe.ignore, "rope-changed"} if context else set(recipe.ignore)
-    options = Options(base, engine_release, ignored, True, recipe.trust_remote_code)
+    engine = DEFAULT_ENGINE if DEFAULT_ENGINE.name in served_by else engine_named(served_by[0])
+    options = Options(base, engine_release, ignored, True, recipe.trust_remote_code, engine)
 
     def make(entry: Path) -> Inspected:
         (folder := entry / MODEL_FOLDER).mkdir()
@@ -68,7 +75,7 @@ def check_folder(
 
     stored = run.step(
         f"check {name}",
-        [key, engine_release, sorted(ignored), context, recipe.trust_remote_code],
+        [key, engine.name, engine_release, sorted(ignored), context, recipe.trust_remote_code],
         Inspected,
         make,
     )
@@ -86,6 +93,7 @@ def check_merged(
         [merge.key, merge.digest],
         base,
         engine_release,
+        [entry.name for entry in run.recipe.engines],  # every candidate is made from it
         run.recipe.context_length,
     )
     run.record(fixes=model.inspected.checked.fixed, diff=model.inspected.checked.diff)

@@ -5,6 +5,7 @@ from pathlib import Path
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.gguf_file import read_gguf
 from pipeline.checkpoint.layout import UNQUANTIZED, read_layout
+from pipeline.checks.gguf_metadata import gguf_not_read
 from pipeline.errors import Rejected
 from pipeline.findings import describe, errors_in
 from pipeline.quantize import Artifact, Job, quantize_into, resident_bytes
@@ -19,16 +20,22 @@ from pipeline.steps.plan import artifact_bytes
 from pipeline.steps.quantize_gguf import quantize_gguf
 from pipeline.steps.run import Run
 
+SAID_ONCE = {gguf_not_read.rule.name}  # it is the same for every GGUF candidate
+
 
 def check_artifact(
-    run: Run, source: CandidateInputs, name: str, folder: Path, key: object
+    run: Run, source: CandidateInputs, candidate: CandidateReport, folder: Path, key: object
 ) -> CheckedModel:
+    name, tuned = candidate.name, source.tuned
+    served_by = [one.engine for one in candidate.engines if not one.cause]
     model = check_folder(
-        run, name, folder, [key, source.tuned.digest], source.tuned.folder, source.engine_release
+        run, name, folder, [key, tuned.digest], tuned.folder, source.engine_release, served_by
     )
-    known = source.tuned.inspected.checked.findings
+    known = tuned.inspected.checked.findings
     own = [found for found in model.inspected.checked.findings if found not in known]
-    if errors := errors_in(run.note(own, name)):
+    alike = [found for found in own if found.rule in SAID_ONCE]
+    run.note(alike)
+    if errors := errors_in(run.note([found for found in own if found not in alike], name)):
         raise Rejected(describe(errors))
     return model
 
@@ -52,7 +59,7 @@ def quantize_candidate(
         if files.gguf:
             artifact = Artifact(scheme=read_gguf(files.gguf).scheme, format="gguf")
         model = check_artifact(
-            run, source, name, prebuilt.folder, prebuilt.origin(files.files).digest
+            run, source, candidate, prebuilt.folder, prebuilt.origin(files.files).digest
         )
         return BuiltCandidate(candidate, model).updated(artifact=artifact)
 
@@ -61,9 +68,8 @@ def quantize_candidate(
         quantize_gguf(run, source, job) if job.is_gguf else _compress(run, source, candidate, job)
     )
     run.note(stored.result.findings)
-    return BuiltCandidate(
-        candidate, check_artifact(run, source, name, stored.folder / MODEL_FOLDER, stored.digest)
-    ).updated(artifact=stored.result)
+    model = check_artifact(run, source, candidate, stored.folder / MODEL_FOLDER, stored.digest)
+    return BuiltCandidate(candidate, model).updated(artifact=stored.result)
 
 
 def _compress(

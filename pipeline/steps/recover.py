@@ -77,7 +77,9 @@ def recover_candidate(
         run.note(stored.result.findings)
         if not stored.result.recovery:
             return None
-        model = check_artifact(run, source, name, stored.folder / MODEL_FOLDER, stored.digest)
+        model = check_artifact(
+            run, source, built.report, stored.folder / MODEL_FOLDER, stored.digest
+        )
         recovered = BuiltCandidate(built.report, model).updated(artifact=stored.result)
         return measure_candidate(run, source, recovered)
     except TuneshipError as error:

@@ -41,7 +41,9 @@ def repair_candidate(
     request = replace(memory_for(source.tuned.files, 2), disk=2 * model.files.weights_bytes)
     stored = run.step(f"repair {name}", key, Artifact, repair, request)
     run.note(stored.result.findings)
-    repaired = check_artifact(run, source, name, stored.folder / MODEL_FOLDER, stored.digest)
+    repaired = check_artifact(
+        run, source, built.report, stored.folder / MODEL_FOLDER, stored.digest
+    )
     plan = built.report.plan
     if plan and plan.weights_bytes:  # the plan knows no mixed precision
         added = (

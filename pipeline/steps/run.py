@@ -128,9 +128,10 @@ class Run:
 
         with self.crashes_logged(name):
             stored = self.store.build(name.split()[0], inputs, kind, make, runner=admitted)
-        if stored.cached:
-            progress.log.info("%s: cached", name)
-            self.took(name, time.monotonic(), 0, cached=True)
+        with self._lock:  # several candidates may ask for one step, which is listed once
+            if stored.cached and all(one.name != name for one in self.report.steps):
+                progress.log.info("%s: cached", name)
+                self.took(name, time.monotonic(), 0, cached=True)
         return stored
 
     def _log(self, name: str) -> Path:

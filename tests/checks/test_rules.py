@@ -9,7 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline.checks import RULES, check
+from pipeline.checks import RULES, Options, check, check_folder
+from pipeline.checks.skipped import NEED_VLLM
+from pipeline.engines.lookup import engine_named
 from tests import tiny
 
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer_config.json"
@@ -212,6 +214,7 @@ def found(checked):
 def test_every_rule_has_a_case():
     in_test_architecture = {"mtp-missing", "processor-missing", "shared-kv-norm-missing"}
     elsewhere = in_test_architecture | {"gguf-stale", "gguf-not-read"}  # those two in test_gguf.py
+    elsewhere.add("vllm-rules-skipped")  # below
     assert {case[0] for case in FAULTS} | elsewhere == {rule.name for rule in RULES}
 
 
@@ -231,6 +234,19 @@ def test_fault(rule, severity, fixed, fault, settings, tmp_path):
         assert rule in {finding.rule for finding in mended.fixed} and mended.diff
         again = check(tmp_path / "fixed", base=base)
         assert again.passed and (rule, severity) not in found(again)
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "mine"])
+def test_the_rules_about_vllm_are_skipped_for_another_engine(engine, tmp_path):
+    about_vllm = {one.rule.name for one in NEED_VLLM}
+    cases = [case for case in FAULTS if case[0] in about_vllm]
+    assert len({case[0] for case in cases}) == len(about_vllm) - 1  # shared-kv-norm-missing
+    for at, (rule, _, _, fault, settings) in enumerate(cases):
+        fault(model := tiny.make(tmp_path / str(at), **settings))
+        checked = check_folder(model, Options(vllm="0.26.0", engine=engine_named(engine)))
+        said = {finding.rule: finding.message for finding in checked.findings}
+        assert rule not in said and rule in said["vllm-rules-skipped"]
+        assert "about vLLM" in checked.skipped[rule]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

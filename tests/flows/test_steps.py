@@ -29,6 +29,7 @@ from pipeline.steps.quantize import quantize_candidate
 from pipeline.steps.read_inputs import read_inputs
 from pipeline.steps.run import Run
 from pipeline.steps.split_data import split_data
+from tests import tiny
 
 VLLM = "0.32.0"
 
@@ -65,6 +66,31 @@ def test_a_damaged_merge_is_built_again(new_run, caplog, settings):
     merge, again = merge_and_check(new_run(*settings))
     assert not merge.cached and f"model/{shard.name} was changed" in caplog.text
     assert again.digest == model.digest and (again.folder / shard.name).read_bytes() == intact
+
+
+def test_the_rules_about_vllm_apply_only_to_what_it_serves(new_run, project, tmp_path):
+    capped = shutil.copytree(project / "ruined", tmp_path / "capped")
+    tiny.edit(capped / "generation_config.json", max_new_tokens=9)
+    mine = {"name": "mine", "command": "serve {model} {host} {port}", "candidates": ["capped"]}
+
+    def rules_of(*settings):
+        run = new_run(*settings)
+        inputs, (_, tuned) = read_inputs(run), merge_and_check(run)
+        for one in plan_candidates(run, inputs, pinned_engines(run)):
+            if one.name == "capped":
+                quantize_candidate(run, CandidateInputs(inputs, tuned, None, VLLM), one)
+        return {one.rule for one in run.report.findings} & {
+            "generation-length-cap",
+            "vllm-rules-skipped",
+        }
+
+    merged = [f"base={capped}", "adapters=[]", "candidates=[bf16]"]
+    assert rules_of(*merged, "engines=[llama.cpp]") == {"vllm-rules-skipped"}
+    assert rules_of(*merged, "engines=[llama.cpp, vllm]") == {"generation-length-cap"}
+    prebuilt = f"candidates=[bf16, {{name: capped, path: {capped}}}]"
+    assert rules_of(prebuilt) == {"generation-length-cap"}
+    engines = json.dumps([{"name": "vllm", "candidates": ["bf16"]}, mine])
+    assert rules_of(prebuilt, f"engines={engines}") == {"vllm-rules-skipped"}
 
 
 def test_verification_is_keyed_on_the_merged_bytes(new_run, monkeypatch):

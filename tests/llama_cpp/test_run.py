@@ -61,6 +61,12 @@ def test_the_run_measures_drift_on_the_stored_values(report):
     assert "gguf-type-fallback" in {found["rule"] for found in report["findings"]}
 
 
+def test_what_the_candidates_share_is_said_once(report):
+    assert [one["name"] for one in report["steps"]].count("quantize gguf-bf16") == 1
+    rules = [found["rule"] for found in report["findings"]]
+    assert rules.count("gguf-not-read") == rules.count("vllm-rules-skipped") == 1
+
+
 def test_the_file_used_an_importance_matrix_and_names_no_local_path(pulled, project):
     metadata = read_gguf(next(pulled.glob("*/model.gguf"))).metadata
     assert metadata["quantize.imatrix.chunks_count"] > 1
