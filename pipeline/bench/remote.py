@@ -40,6 +40,7 @@ RATE_LIMITED = Rule(
 RULES = [LENGTHS_NOT_FIXED, SHARED_CACHE, RATE_LIMITED]
 
 OPENAI_OWNERS = ("openai", "openai-internal", "system")
+LLAMA_CPP_OWNER = "llamacpp"
 # Its answer is short, so it reaches its limit only on a server that makes it.
 SHORT_ANSWER = Request(prompt=[], output_tokens=32, chat=user_message("Reply with only OK."))
 
@@ -73,7 +74,8 @@ def served_model(url: str, model: str | None, api_key: str | None) -> ServedMode
     if (name := model or next(iter(served), "")) not in served:
         raise BadInput(f"{root} serves {', '.join(served) or 'nothing'}, and not {name!r}.")
     owner = str(served[name].get("owned_by")).lower()
-    return ServedModel(Endpoint(root, name, api_key), owner, served[name].get("max_model_len"))
+    endpoint = Endpoint(root, name, api_key, keeps_alive=owner != LLAMA_CPP_OWNER)
+    return ServedModel(endpoint, owner, served[name].get("max_model_len"))
 
 
 class _PartialDialect(Dialect):

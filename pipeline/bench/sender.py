@@ -37,7 +37,7 @@ class Sender:
         self.retries = 0
         self._defaults = model_sampling(endpoint.folder) if endpoint.folder else {}
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, force_close=not endpoint.keeps_alive),
             timeout=aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS),
             headers=endpoint.headers,
         )

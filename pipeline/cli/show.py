@@ -23,7 +23,7 @@ def _fact_rows(facts: "Facts") -> list[tuple[str, str, str]]:
 
 def _figure_rows(profile: "ProfileSummary") -> list[tuple[str, str, str]]:
     figures = {
-        "accuracy": profile.accuracy or "not scored",
+        "accuracy": profile.accuracy or (None if profile.adapter_accuracy else "not scored"),
         **{f"accuracy of {name}": one for name, one in profile.adapter_accuracy.items()},
         "speed": profile.speed,
         "16-bit, default flags": profile.baseline_speed,

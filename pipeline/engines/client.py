@@ -30,6 +30,8 @@ class Endpoint:
     dialect: Dialect = field(default_factory=Dialect, compare=False)
     folder: Path | None = field(default=None, compare=False)  # the model's, if we started it
     loopback_only: bool = field(default=False, compare=False)  # it was told to listen only there
+    # llama-server drops a connection after a stream without saying so, which breaks its next use.
+    keeps_alive: bool = field(default=True, compare=False)
 
     @property
     def headers(self) -> dict[str, str]:

@@ -38,3 +38,8 @@ def from_words(words: Sequence[str], title: str, example: str) -> dict[str, Any]
         name: (values[0] if len(values) == 1 else values) if values else True
         for name, values in given.items()
     }
+
+
+def flag_word(name: str) -> str:
+    """The flag as it is typed. A name of one letter has one dash."""
+    return f"-{name}" if len(name) == 1 else f"--{name}"

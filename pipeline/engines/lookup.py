@@ -13,9 +13,9 @@ ENGINES: dict[str, type[Engine]] = {Vllm.name: Vllm, LlamaCpp.name: LlamaCpp, Sg
 DEFAULT_ENGINE: type[Engine] = Vllm
 
 
-def engine_named(name: str) -> type[Engine]:
-    """Any name but a known engine's is that of the user's own server."""
-    return ENGINES.get(name) or custom_server(name)
+def engine_named(name: str, reads_gguf: bool = False) -> type[Engine]:
+    """Any name but a known engine's is that of the user's own server, which may read only GGUF."""
+    return ENGINES.get(name) or custom_server(name, reads_gguf)
 
 
 def engine_for(folder: Path, name: str | None = None) -> type[Engine]:

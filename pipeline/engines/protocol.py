@@ -76,6 +76,7 @@ class Engine(Record):
     command: tuple[str, ...]
     version: str
     origin: Origin
+    shortcomings: tuple[str, ...] = ()  # why this build is slow on this machine, in a few words
 
     @property
     def release(self) -> str:

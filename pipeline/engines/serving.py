@@ -56,7 +56,7 @@ class Serving(ABC):
     def modelfile(self, folder: Path, flags: Mapping[str, Any], context: int | None) -> str:
         """An Ollama Modelfile for the model in this folder."""
         raise BadInput(
-            "Ollama needs a GGUF file, and this profile has none. Run the recipe with "
+            "Only a release that llama.cpp won can be rendered for Ollama. Run the recipe with "
             "`engines: [llama.cpp]`, and render that release."
         )
 

@@ -81,6 +81,7 @@ def eval_target(
         release = release_of(target)
         chosen = release.manifest.profile(profile, machine.device.name)
         launch = launch_of(release, chosen, trust)
+        name = _served_name(launch, model)  # first, as finding the engine may install it
         found = find_engine_of(chosen, launch, engine, machine)
         context = chosen.startup.context or UNKNOWN_CONTEXT
         data = release.manifest.lineage.data
@@ -90,7 +91,7 @@ def eval_target(
         flags = {flag.name: flag.value for flag in found.chat_flags(folder)}
         launch = found.standalone_launch(folder, machine.device, flags)
         context = found.context_length(Checkpoint(folder).config, flags, None)
-    name = _served_name(launch, model)
+        name = launch.served_name
     return EvalTarget(
         lambda: _serving(found, launch, name), context, machine.device.is_cpu, launch.model, data
     )

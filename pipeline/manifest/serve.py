@@ -13,7 +13,7 @@ from pipeline.checkpoint.folder import Checkpoint
 from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.protocol import Engine
 from pipeline.engines.server import Server, start_servers
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.evaluate.chat_checks import warm_up_chat
 from pipeline.findings import some
 from pipeline.manifest import environment
@@ -102,10 +102,22 @@ def warm_up_as_measured(server: Server, launch: LaunchSpec, profile: Profile, cp
     config = Checkpoint(launch.model).config
     requests = synthetic_requests(profile.lengths, config.get("vocab_size"))
     requests = spread_among(requests, launch.adapter_names)
-    context = server.engine.context_length(config, launch.flags, profile.lengths.longest)
-    if fitting := [one for one in requests if one.length <= context]:  # a flag may shorten it
-        warm_up(server.endpoint, fitting, streams_for(profile.workload, cpu))
-    if profile.request_kind == "chat":
+    is_chat = profile.request_kind == "chat"
+    if not profile.engine_command:  # a flag that tuneship knows may shorten the context
+        context = server.engine.context_length(config, launch.flags, profile.lengths.longest)
+        requests = [one for one in requests if one.length <= context]
+    elif is_chat:  # the race never asked this server for a fixed length
+        requests = [one.model_copy(update={"max_tokens": one.output_tokens}) for one in requests]
+    try:
+        if requests:
+            warm_up(server.endpoint, requests, streams_for(profile.workload, cpu))
+    except EnvironmentFailure as error:
+        if not is_chat:
+            raise
+        # Some servers fail on the bytes that follow random tokens, which no chat of the race had.
+        server.endpoint.chat("Hi", 1)
+        progress.log.warning("It answers chats, but its warm-up on random tokens failed: %s", error)
+    if is_chat:
         warm_up_chat(server.endpoint, launch.model, profile.chat_checks)
 
 

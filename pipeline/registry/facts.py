@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable
 
 from pipeline.checkpoint.source import Origin
+from pipeline.engines.flag_words import flag_word
 from pipeline.manifest import Manifest, Profile, Weights
 from pipeline.manifest.environment import flags_for_manifest, for_manifest
-from pipeline.manifest.schema import AdapterLineage
+from pipeline.manifest.schema import ENGINE_CHECK, AdapterLineage
 
 Facts = dict[str, dict[str, str]]  # by section, and then by name
 REQUESTS = {"chat": "chat requests", "lengths": "completions of fixed lengths"}
@@ -76,8 +77,11 @@ def _weights(manifest: Manifest, profile: Profile) -> dict[str, str]:
 
 
 def _engine(profile: Profile) -> dict[str, str]:
+    named = f"{profile.engine} {profile.engine_version}"
+    if profile.engine_command:
+        named = f"{profile.engine} (your own server), version {profile.engine_version}"
     facts = {
-        "engine": f"{profile.engine} {profile.engine_version}",
+        "engine": named,
         "command": " ".join(profile.engine_command or ()),
         "hardware": hardware(profile),
         "driver": profile.machine.driver,
@@ -91,7 +95,7 @@ def _engine(profile: Profile) -> dict[str, str]:
 def _flags(profile: Profile) -> dict[str, str]:
     """Format 1 stored every value, so those that may be secrets are withheld here."""
     flags = {
-        f"--{name}": value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+        flag_word(name): value if isinstance(value, str) else json.dumps(value, sort_keys=True)
         for name, value in flags_for_manifest(profile.flag_values).items()
     }
     return flags | for_manifest(profile.env)
@@ -118,11 +122,19 @@ def _workload(profile: Profile) -> dict[str, str]:
     return _known(facts)
 
 
+def _checks(profile: Profile) -> Facts:
+    outcomes = {check.name: check.outcome for check in profile.chat_checks}
+    return {
+        "chat checks": {k: v for k, v in outcomes.items() if not k.startswith(ENGINE_CHECK)},
+        "engine checks": {check.name: check.outcome for check in profile.engine_checks},
+    }
+
+
 def profile_facts(manifest: Manifest, profile: Profile) -> Facts:
     return {
         "weights": _weights(manifest, profile),
         "engine": _engine(profile),
         "flags": _flags(profile),
         "workload": _workload(profile),
-        "chat checks": {check.name: check.outcome for check in profile.chat_checks},
+        **_checks(profile),
     }

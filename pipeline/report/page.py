@@ -8,10 +8,18 @@ import jinja2
 
 from pipeline.capacity.cost import money
 from pipeline.capacity.wording import number
+from pipeline.engines.lookup import engine_named
 from pipeline.report import charts
 from pipeline.report.record import RunReport
 from pipeline.report.secrets import public_report
-from pipeline.report.table import latest_results, legend, result_table, short_names, token_cost
+from pipeline.report.table import (
+    latest_results,
+    legend,
+    result_table,
+    short_names,
+    token_cost,
+    variant_table,
+)
 from pipeline.runtime.files import read_text, write_text
 from pipeline.search import TrialResult
 
@@ -34,13 +42,24 @@ def headline(report: RunReport) -> str:
     return HEADLINES[report.status].format(winner=winner, target=report.target)
 
 
+def _baseline(report: RunReport) -> str:
+    """The baseline's name doesn't say its engine, which matters once several have raced."""
+    assert report.race
+    name = report.race.baseline_name
+    plans = [one for candidate in report.candidates for one in candidate.engines]
+    own = next((one.engine for one in plans if one.name == name), None)
+    if own and any(one.engine != own for one in plans):
+        name += f" in {engine_named(own).title}"
+    return f"{name} with default flags"
+
+
 def _gain(report: RunReport) -> list[str]:
     race = report.race
     won, plain = race and race.winner and race.winner.measured, race and race.baseline
     if not won or not plain or won == plain or report.exit_code:
         return []
     assert race
-    baseline = f"{race.baseline_name} with default flags"
+    baseline = _baseline(report)
     if not plain.meets_slo:
         return [f"{baseline} misses the SLO."]
     gain = (
@@ -56,7 +75,7 @@ def _cost(report: RunReport) -> list[str]:
         return []
     sentence = f"At the measured load, a million output tokens cost {money(cost)}"
     if race.baseline != race.winner.measured and (plain := token_cost(report, race.baseline)):
-        sentence += f", against {money(plain)} for {race.baseline_name} with default flags"
+        sentence += f", against {money(plain)} for {_baseline(report)}"
     return [f"{sentence}."]
 
 
@@ -109,6 +128,7 @@ def write_report(report: RunReport) -> None:
         reasons=reasons(report),
         table=result_table(report),
         legend=legend(report),
+        variants=variant_table(report),
         latency=charts.latency_charts(report),
         drift=charts.drift_chart(report),
         changed=[

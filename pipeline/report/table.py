@@ -8,6 +8,7 @@ from pipeline.bench.measure import UNITS, Measurement
 from pipeline.bench.stats import Latency
 from pipeline.capacity.cost import cost_per_million_tokens, money, output_tokens_per_s
 from pipeline.capacity.wording import number as number
+from pipeline.evaluate.accuracy_results import Accuracy
 from pipeline.report.record import CandidateReport, RunReport
 from pipeline.runtime.hardware import GIB
 from pipeline.search import Race, TrialResult
@@ -115,6 +116,31 @@ def short_kernel(kernel: str) -> str:
     return kernel
 
 
+def _change(accuracy: Accuracy | None) -> str:
+    if not accuracy or not (paired := accuracy.comparison):
+        return ""
+    low, high = (0 - 100 * bound for bound in reversed(paired.interval))
+    return f"{0 - 100 * paired.drop:+.1f} ({low:+.1f} to {high:+.1f})"
+
+
+def variant_table(report: RunReport) -> list[dict[str, str]]:
+    """A row for each of the winner's variants, of which the result table has only the range."""
+    winner = report.race.winner if report.race else None
+    rows = [
+        {
+            "variant": name,
+            "accuracy": f"{own.accuracy.score:.1%}" if own.accuracy else "not scored",
+            "change": _change(own.accuracy),
+            "rows": f"{own.accuracy.samples:,}" if own.accuracy else "",
+            "scorer": own.accuracy.scorer if own.accuracy else "",
+            "applied": "unproven" if own.served.applied is None else f"{own.served.applied:.0%}",
+            "top-1": f"{own.served.top1:.1%}",
+        }
+        for name, own in (winner.variants.items() if winner else ())
+    ]
+    return [{key: row[key] for key in row if any(one[key] for one in rows)} for row in rows]
+
+
 def _row(
     label: str, candidate: CandidateReport, result: TrialResult | None, verdict: str
 ) -> dict[str, str]:
@@ -126,9 +152,7 @@ def _row(
     if result and (scores := result.scores):
         ends = sorted(one.score for one in scores)
         row["accuracy"] = " to ".join(dict.fromkeys(f"{one:.1%}" for one in (ends[0], ends[-1])))
-        if paired := scores[0].comparison:
-            low, high = (0 - 100 * bound for bound in reversed(paired.interval))
-            row["change"] = f"{0 - 100 * paired.drop:+.1f} ({low:+.1f} to {high:+.1f})"
+        row["change"] = _change(scores[0])
     if result and result.missing_checks:
         row[MISSING] = str(len(result.missing_checks))
     startup = result.startup if result else None

@@ -121,7 +121,7 @@ def variant_findings(context: SearchContext, winner: TrialResult) -> Iterator[Fi
 def variant_sentences(winner: TrialResult) -> Iterator[str]:
     """What the verdict says of the winner's variants."""
     if proven := [name for name, own in winner.variants.items() if own.served.applied]:
-        yield f"Its predictions for {some(proven, MOST_NAMED)} are peft's, and not the bare base's."
+        yield f"The server applies these adapters as peft does: {some(proven, MOST_NAMED)}."
     if scores := winner.variant_accuracy:
         named = (f"{name} {one.score:.1%}" for name, one in scores.items())
         yield f"The variants score: {some(named, MOST_NAMED)}."

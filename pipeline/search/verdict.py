@@ -81,6 +81,11 @@ def _other_engines(standings: Standings, winner: Trial) -> Iterator[str]:
                 f"The best in {engine.title} was {best.trial.label}, at {best.measured}{source}, "
                 f"which is {best.merit / won.merit:.0%} of the winner's speed."
             )
+            if engine.shortcomings:
+                yield (
+                    f"This build of {engine.title} is slow on this machine "
+                    f"({'; '.join(engine.shortcomings)}), so a better one may win."
+                )
         elif lost := next((one for one in results.values() if one.problem), None):
             cause = str(lost.problem).removesuffix(".")
             yield f"Nothing qualified in {engine.title}. {lost.trial.label}: {cause}."

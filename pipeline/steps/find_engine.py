@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.gguf_file import GGUF, GGUF_SCHEMES
 from pipeline.engines.lookup import DEFAULT_ENGINE, engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.recipe import EngineEntry, Recipe
@@ -11,11 +12,18 @@ from pipeline.steps.run import Run
 Engines = dict[str, Engine]  # by their names in the recipe, and in its order
 
 
+def engine_class(entry: EngineEntry) -> type[Engine]:
+    """Your own server reads GGUF if its command names that file, or all its candidates are GGUF."""
+    names_file = any(f"{{model}}/{GGUF}" in word for word in entry.command or ())
+    lists_only_gguf = bool(entry.candidates) and set(entry.candidates or ()) <= set(GGUF_SCHEMES)
+    return engine_named(entry.name, names_file or lists_only_gguf)
+
+
 def entries(recipe: Recipe) -> Iterator[tuple[EngineEntry, type[Engine]]]:
     """Each engine of the recipe with its settings, whether `engine` or `engines` holds them."""
     for listed in recipe.engines:
         (entry,) = recipe.on_engine(listed.name).engines
-        yield entry, engine_named(entry.name)
+        yield entry, engine_class(entry)
 
 
 def settings_key(recipe: Recipe, name: str) -> str:
@@ -27,7 +35,7 @@ def settings_key(recipe: Recipe, name: str) -> str:
 
 def pinned_engine(run: Run, entry: EngineEntry) -> Engine:
     """The release that tuneship would install, only to plan with."""
-    kind = engine_named(entry.name)
+    kind = engine_class(entry)
     version = kind.target_release(None, run.target.device.is_cpu)
     return kind(command=(), version=version, origin="installed")
 
@@ -47,7 +55,7 @@ def would_install(run: Run) -> list[str]:
 
 def find_engine(run: Run, entry: EngineEntry) -> Engine:
     """The installation on this machine, once it is known to take the entry's flags."""
-    kind = engine_named(entry.name)
+    kind = engine_class(entry)
     engine = kind.find(entry.command, run.target.machine, entry.env, entry.flags)
     engine.refuse_invalid_flags(entry.flags, f"{settings_key(run.recipe, entry.name)}.flags")
     return engine.model_copy(update={"version": entry.version}) if entry.version else engine

@@ -9,7 +9,7 @@ from pipeline.engines.lookup import engine_named
 from pipeline.engines.protocol import Engine
 from pipeline.recipe import EngineEntry
 from pipeline.runtime.files import digest_of, read_json, write_json
-from pipeline.steps.find_engine import Engines, entries
+from pipeline.steps.find_engine import Engines, engine_class, entries
 from pipeline.steps.run import Run
 
 
@@ -40,6 +40,6 @@ def last_engine(run: Run, entry: EngineEntry) -> Engine | None:
         return None
     try:
         facts = {"command": own_command(entry)} | read_json(path)
-        return engine_named(entry.name).model_validate(facts)
+        return engine_class(entry).model_validate(facts)
     except ValidationError:  # another version of tuneship wrote it
         return None

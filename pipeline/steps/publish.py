@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pipeline.errors import EnvironmentFailure
 from pipeline.manifest import Release, open_release
+from pipeline.manifest.consent import needs_consent
 from pipeline.manifest.render import command
 from pipeline.registry.address import for_target, remote_parts
 from pipeline.registry.operations import add_release
@@ -30,6 +31,7 @@ def record_success(run: Run, release: Release) -> None:
         shutil.rmtree(release.folder)
         release = open_release(local)
     profile = release.manifest.profiles[0]
+    trust = ["--trust"] if any(map(needs_consent, release.manifest.profiles)) else []
     run.record(
         status="published" if run.report.published else "measured",
         exit_code=0,
@@ -37,7 +39,7 @@ def record_success(run: Run, release: Release) -> None:
         launch=command(release.manifest, profile, release.folder / profile.weights)
         if run.report.race
         else None,
-        next_command=shlex.join(["tuneship", "serve", str(release.path)]),
+        next_command=shlex.join(["tuneship", "serve", str(release.path), *trust]),
     )
 
 

@@ -150,6 +150,10 @@ def run_race(run: Run, context: SearchContext) -> Race:
     run.record(race=result)
     if all(one.failure for one in result.results):
         who = "No engine served a" if context.has_several_engines else f"{context.titles} served no"
-        raise EnvironmentFailure(f"{who} candidate. {result.results[0].failure}")
+        causes = {one.trial.label: one.failure for one in result.results}
+        if len(causes) == 1:
+            raise EnvironmentFailure(f"{who} candidate. {result.results[0].failure}")
+        lines = "".join(f"\n{label}: {cause}" for label, cause in causes.items())
+        raise EnvironmentFailure(f"{who} candidate.{lines}")
     refuse_incomplete(run, _failed_servers(context, result))
     return _with_merged_comparison(run, context, result)

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from pipeline.bench.remote import served_model
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.recipe import Tuning, Workload
 from pipeline.search.single_server import bench_url
@@ -118,3 +119,9 @@ def test_a_server_that_takes_neither_form_names_both_refusals(server):
     server.chat_only, server.refused = True, {"messages"}
     with pytest.raises(EnvironmentFailure, match=r"HTTP 404.*As a chat: HTTP 400"):
         bench_url(server.url, LENGTHS, TUNING)
+
+
+def test_no_connection_to_llama_cpp_is_used_twice(server):
+    assert served_model(server.url, None, None).endpoint.keeps_alive
+    server.owner = "llamacpp"
+    assert not served_model(server.url, None, None).endpoint.keeps_alive

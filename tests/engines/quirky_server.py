@@ -14,17 +14,25 @@ parser.add_argument("--name", help="the only model name that it takes. Default: 
 parser.add_argument("--lists", nargs="*", help="in /v1/models, which it otherwise lacks")
 parser.add_argument("--refuses", nargs="*", default=[], help="paths, fields, field=value, or `ids`")
 parser.add_argument("--loading", type=int, default=0, help="how many requests get 503")
+parser.add_argument("--drops", action="store_true", help="a connection, without saying so")
 parser.add_argument("--version")
 parser.add_argument("--config")
 options = parser.parse_args()
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1" if options.drops else "HTTP/1.0"
+
     def reply(self, status, text=""):
         options.loading -= 1
         self.send_response(status if options.loading < 0 else 503)
+        if options.drops:
+            self.send_header("Content-Length", str(len(text)))
         self.end_headers()
         self.wfile.write(text.encode())
+        if options.drops and self.headers["Connection"] != "close":
+            self.rfile.read(1)  # the client has begun to use it again
+            self.close_connection = True
 
     def do_GET(self):
         if self.path == "/v1/models" and options.lists:

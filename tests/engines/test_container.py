@@ -2,11 +2,13 @@
 
 import json
 import sys
+from itertools import pairwise
 
 import pytest
 
 from pipeline.engines.container import with_variables
 from pipeline.engines.launch import LaunchSpec
+from pipeline.engines.lookup import engine_named
 from pipeline.engines.server import Server
 from pipeline.engines.vllm.engine import Vllm
 from pipeline.errors import EnvironmentFailure
@@ -58,6 +60,28 @@ def test_the_key_the_variables_and_the_gpu_reach_the_container(program, start, m
     assert wanted.items() <= seen["env"].items()
     assert "HF_TOKEN" not in seen["env"]
     assert KEY not in " ".join(seen["argv"])
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("llama.cpp", "run image"),
+        ("llama.cpp", "run -v {model}:{model}:ro image"),
+        ("mine", "run -p {host}:{port}:8000 image {model}"),
+    ],
+)
+def test_other_engines_get_the_gpu_and_one_mount(name, command, tmp_path, monkeypatch):
+    stand_in_for_nvml(monkeypatch).extend(Gpu("L4", f"GPU-{n}", (8, 9), 22) for n in "ab")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    (docker := tmp_path / "docker").touch(0o755)
+    engine = engine_named(name)(
+        command=(str(docker), *command.split()), version="1", origin="named"
+    )
+    started = engine.server_command(LaunchSpec(name, "bot", {"model": tmp_path}), "::1", 80, True)
+    options = list(pairwise(started.argv[: started.argv.index("image")]))
+    assert options.count(("-v", f"{tmp_path}:{tmp_path}:ro")) == 1
+    assert ("-e", "CUDA_VISIBLE_DEVICES") in options
+    assert started.env["CUDA_VISIBLE_DEVICES"] == "GPU-b"
 
 
 def test_a_server_that_lost_its_key_is_stopped(start):

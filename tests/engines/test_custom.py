@@ -11,16 +11,18 @@ import pytest
 
 from pipeline.bench.load import closed_loop
 from pipeline.bench.prober import warm_up
-from pipeline.bench.requests import Request
+from pipeline.bench.requests import Lengths, Request
 from pipeline.bench.text_prompts import user_message
-from pipeline.engines.launch import LaunchSpec
+from pipeline.engines.launch import Flag, LaunchSpec
 from pipeline.engines.lookup import engine_named
 from pipeline.engines.server import start_servers
 from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.manifest.consent import needs_consent
 from pipeline.manifest.environment import command_for_serving
 from pipeline.manifest.launch_command import container_image, engine_of, shell_program
+from pipeline.manifest.serve import warm_up_as_measured
 from pipeline.redaction import redact
+from pipeline.runtime.hardware import this_machine
 from tests.releases import release_in
 
 PLACES = "{model} --host {host} --port {port}"
@@ -35,7 +37,7 @@ def forgetful(monkeypatch):
 
 
 def found(command):
-    return engine_named("mine").find(shlex.split(command), None)
+    return engine_named("mine").find(shlex.split(command), this_machine())
 
 
 @pytest.fixture
@@ -81,11 +83,33 @@ def test_probes_leave_out_what_the_server_refuses(started):
         assert tokens and stopped
 
 
+def test_a_server_that_drops_its_connections_is_measured(started):
+    with started("--drops") as server:
+        samples = closed_loop(server.endpoint, [CHAT], 1, 0.2).samples
+        assert len(samples) > 1 and not any(one.error for one in samples)
+
+
 def test_a_setting_is_kept_if_only_its_neutral_value_is_refused(started):
     with started(refuses=["top_p=1.0", "top_k"]) as server:
         fields = server.endpoint.dialect.sampling_fields
         assert fields({}, {"top_p": 0.8, "top_k": 20}) == {"top_p": 0.8}
         assert answered(server, CHAT) == 4
+
+
+def test_a_release_of_chats_is_served_if_only_random_tokens_fail(started, tmp_path, caplog):
+    own = {"engine": "mine", "engine_command": ["serve", *PLACES.split()]}
+    (profile,) = release_in(tmp_path / "release", **own).manifest.profiles
+    lengths = Lengths(input_tokens=6, output_tokens=4, longest=10, sample=[(6, 4)])
+
+    def warm_up_for(kind):
+        measured = profile.model_copy(update={"lengths": lengths, "request_kind": kind})
+        warm_up_as_measured(server, server.launch, measured, cpu=True)
+
+    with started(refuses="max_tokens=4") as server:
+        warm_up_for("chat")
+        assert "warm-up on random tokens failed" in caplog.text
+        with pytest.raises(EnvironmentFailure, match="HTTP 400"):
+            warm_up_for("lengths")
 
 
 def test_a_server_with_only_chats_warms_up_and_says_what_it_cannot_measure(started):
@@ -206,6 +230,8 @@ def test_a_published_command_needs_consent_and_is_shown_whole(tmp_path):
     command = ["serve", "{model}", "a b", "\x1b[2K", "--config=${TUNESHIP_ARG_4}", "{host}:{port}"]
     release = release_in(tmp_path / "release", engine="mine", engine_command=command, env={})
     (profile,) = release.manifest.profiles
+    short = profile.model_copy(update={"flags": [Flag(name="c", value=8, reason="")]})
+    assert needs_consent(short)[1:] == ["-c"]
     assert needs_consent(profile)[0].startswith("the command `serve '{model}' 'a b' '\\x1b[2K'")
     words = shell_program(release.manifest, profile, "/my model", lambda name: f'"${name}"')
     assert words[1:3] == ["'/my model'", "'a b'"]

@@ -11,10 +11,15 @@ from pipeline.flows.single_target import single_target
 from pipeline.gate import gate
 from pipeline.manifest.serve import serve
 from pipeline.recipe import load_recipe
+from pipeline.registry.facts import profile_facts
+from pipeline.report.page import reasons
 from pipeline.report.secrets import public_override, public_recipe
 from pipeline.report.table import legend, result_table
 from pipeline.steps.dry_run.walk import forecast
+from pipeline.steps.find_engine import pinned_engines
+from pipeline.steps.plan import plan_candidates
 from pipeline.steps.publish import record_success
+from pipeline.steps.read_inputs import read_inputs
 from pipeline.steps.run import Run
 from tests.stand_in_engine import stand_in
 
@@ -58,11 +63,12 @@ def finished(recipe, out, name):
 
 
 def test_a_faster_server_wins_and_is_served_and_gated_with_its_own_command(
-    recipe, engine, own, out, monkeypatch, tmp_path
+    recipe, engine, own, out, monkeypatch, tmp_path, caplog
 ):
     both = recipe({"name": "vllm", "command": engine.command}, own)
     report, release = finished(both, out, "both")
     assert report.winner == "bf16@mine" and "The best in vLLM was bf16" in report.why
+    assert "as fast as bf16 in vLLM with default flags" in reasons(report)[1]
     (profile,) = release.manifest.profiles
     assert (profile.engine, profile.weights, profile.engine_command[0]) == ("mine", "bf16", "vllm")
     assert profile.flag_values == {"max_batch_size": 8} and "--own" in report.launch
@@ -78,11 +84,19 @@ def test_a_faster_server_wins_and_is_served_and_gated_with_its_own_command(
     assert "check-missing" in [found.rule for found in report.findings]
     assert {one.action for one in forecast(both, out).steps if one.name == "race"} == {"cached"}
 
+    assert report.next_command.endswith(" --trust")
+    facts = profile_facts(release.manifest, profile)
+    assert facts["engine"]["engine"].startswith("mine (your own server), version ")
+    assert facts["engine checks"] == outcomes and "engine.metrics" not in facts["chat checks"]
     with pytest.raises(BadInput, match="--trust"), serve(release, tmp_path / "log", port=0):
         pass
     monkeypatch.setenv("PATH", str(engine.folder), prepend=":")
     with serve(release, tmp_path / "log", port=0, trust=True):
         assert "--own --max_batch_size 8" in engine.events("start")[-1]
+    engine.set_rules({"--own": {"stops_early": True}})  # it was measured on chats, which may
+    with serve(release, tmp_path / "log", port=0, trust=True):
+        assert "warm-up" not in caplog.text
+    engine.set_rules(SPEEDS)
     assert gate(release.path, limits={"kl": 0.1}).outcome == "inconclusive"
 
     _, on_vllm = finished(recipe({"name": "vllm", "command": engine.command}), out, "vllm")
@@ -127,6 +141,28 @@ def test_a_server_alone_needs_no_vllm_and_loses_only_what_it_cannot_load(
     assert [row["outcome"] for row in result_table(report)] == ["winner", "failed"]
     assert report.winner == "bf16" and "ran in mine" in report.why
     assert release.manifest.profiles[0].engine_version == "1.10"
+
+
+def test_a_server_that_serves_nothing_ends_the_run_with_each_cause(recipe, engine, own, out):
+    engine.set_rules({"": {"dies": "at start"}})
+    entry = own | {"candidates": ["bf16", "int8"], "version": "broken"}
+    with pytest.raises(EnvironmentFailure, match=r"(?s)served no candidate.\nbf16: .*\nint8: "):
+        finished(recipe(entry, settings=["format=compressed-tensors"]), out, "broken")
+
+
+@pytest.mark.parametrize(
+    ("model", "listed", "made"),
+    [
+        ("{model}/model.gguf", None, ["gguf-bf16"]),
+        ("{model}", ["gguf-q8_0"], ["gguf-bf16", "gguf-q8_0"]),
+        ("{model}", ["int8"], ["bf16", "int8"]),
+    ],
+)
+def test_the_baseline_of_a_server_that_reads_gguf_is_gguf(model, listed, made, recipe, tmp_path):
+    entry = {"name": "mine", "command": f"serve {model} {{host}} {{port}}", "candidates": listed}
+    run = Run(recipe(entry), tmp_path, "gguf")
+    planned = plan_candidates(run, read_inputs(run), pinned_engines(run))
+    assert [one.name for one in planned if one.status == "ready"] == made
 
 
 def test_an_engine_that_cannot_race_ends_the_run_before_the_merge(recipe, engine, own, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,11 +167,13 @@ def test_a_release_with_variants_is_forecast_rendered_shown_and_gated(
     pod = render_kubernetes(release.manifest, on_gpu, Source(release.digest, "."))
     for text in (compose, pod):  # as the mount, and in the flag
         assert ": /artifact-adapter.acme" in text and "acme=/artifact-adapter.acme" in text
-    assert "accuracy of initech" in tuneship_here("show", release.path).stdout
+    shown = tuneship_here("show", release.path).stdout
+    assert "accuracy of initech" in shown and "not scored" not in shown
+    assert "<tr><td>initech</td><td>" in Path(report.report).read_text()
     checks = gate(release.path, baseline=release.path, limits={"accuracy": 0}).checks
     assert [one.outcome for one in checks if "accuracy" in one.name] == ["pass"] * 4
     with pytest.raises(BadInput, match=r"variants acme, initech.*--model"):
-        evaluate(release.path, folder / "initech.jsonl", engine=[engine.command])
+        evaluate(release.path, folder / "initech.jsonl", engine=["never-looked-for"])
 
 
 @pytest.mark.vllm

@@ -52,6 +52,13 @@ def speeds(first, second, tuning=1.0):
     return simulated(speed)
 
 
+def test_the_verdict_says_that_a_losing_engine_had_a_slow_build(two):
+    context = two()
+    slow = context.engines["sglang"].model_copy(update={"shortcomings": ("without AVX2",)})
+    context = replace(context, engines=context.engines | {"sglang": slow})
+    assert "Second is slow on this machine (without AVX2)" in race(context, runner=speeds(9, 5)).why
+
+
 def test_an_engine_that_trails_until_it_is_tuned_wins(two):
     result = race(two(), runner=speeds(1000, 700, tuning=2))
     assert result.winner.trial.label == "fp8@sglang sglang-flag=1"

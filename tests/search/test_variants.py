@@ -72,7 +72,7 @@ def test_the_winner_serves_every_variant_and_the_probes_are_spread(context_for, 
     for own in result.winner.variants.values():
         assert own.served.applied == pytest.approx(1) and own.compared_with == "bf16"
         assert own.accuracy.score == own.accuracy.comparison.reference_score == 1
-    assert "for acme, initech are peft's" in result.why and "initech 100.0%" in result.why
+    assert "as peft does: acme, initech." in result.why and "initech 100.0%" in result.why
     asked = Counter(body["model"] for body in probes)
     assert asked.keys() == RIGHT.keys() and min(asked.values()) > 0.3 * len(probes)
 

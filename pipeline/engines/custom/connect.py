@@ -126,7 +126,8 @@ def negotiate(endpoint: Endpoint, title: str, is_named: bool) -> Endpoint | None
         named, path = _answering(endpoint, _model_names(endpoint, is_named), title)
         if refusal := _refusal(named, path, stream=True):
             raise EnvironmentFailure(f"{title} doesn't stream, so it can't be timed. {refusal}")
-        return replace(named, dialect=_dialect(named, path))
+        # No single request shows whether it can keep a connection, and a new one costs little.
+        return replace(named, dialect=_dialect(named, path), keeps_alive=False)
     except _NotReadyError:
         return None
 

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from typing import Any, ClassVar, NoReturn, Self
 
 from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.gguf_file import GGUF_UNQUANTIZED
 from pipeline.checkpoint.layout import Layout
 from pipeline.checkpoint.rope import context_length
 from pipeline.checkpoint.shape import Shape
@@ -17,6 +18,8 @@ from pipeline.engines import command_template, container
 from pipeline.engines.client import Endpoint
 from pipeline.engines.custom.connect import API_KEY_VARIABLE, negotiate, reported_version
 from pipeline.engines.custom.dialect import NegotiatedDialect
+from pipeline.engines.flag_words import flag_word
+from pipeline.engines.installation import check_same_gpus
 from pipeline.engines.launch import PINNED, Flag, LaunchSpec
 from pipeline.engines.planning import Planner, SchemePlan, Setup
 from pipeline.engines.protocol import Engine, ServerCommand, Startup
@@ -96,15 +99,17 @@ class CustomServer(Engine):
             command_template.remember_secrets(command)
             command_template.refuse_invalid(command, cls.name)
             cls._require_program(command[0], env or {})
+            check_same_gpus(cls.title, command, machine, env or {})
         return cls(command=tuple(command or ()), version=UNKNOWN_VERSION, origin="named")
 
     @classmethod
     def _require_program(cls, program: str, env: Mapping[str, str]) -> None:
         if not shutil.which(program, path=env.get("PATH")):
             where = "at the path that it gives" if "/" in program else "on PATH"
+            fix = "install it there" if "/" in program else "install it, or add its folder to PATH"
             raise EnvironmentFailure(
                 f"The command of {cls.title} runs {PurePath(program).name}, and there is no such "
-                f"program {where}. tuneship doesn't install your own server."
+                f"program {where}. tuneship doesn't install your own server, so {fix}."
             )
 
     @classmethod
@@ -121,7 +126,7 @@ class CustomServer(Engine):
         words = []
         for name, value in flags.items():
             if value is not None:
-                words.append(f"-{name}" if len(name) == 1 else f"--{name}")
+                words.append(flag_word(name))
                 values = [] if value is True else value if isinstance(value, list) else [value]
                 words += [one if isinstance(one, str) else json.dumps(one) for one in values]
         return words
@@ -156,6 +161,7 @@ class CustomServer(Engine):
         self._require_program(template[0], launch.env)
         ours = {"PYTHONUNBUFFERED": "1", **launch.env}
         ours |= gpu_variables({**os.environ, **ours})
+        ours |= container.gpu_choice(template, {**os.environ, **ours})
         model = launch.model.absolute()
         values = {"model": str(model), "host": host, "port": str(port), "name": launch.served_name}
         words = [command_template.filled(word, values) for word in template]
@@ -219,7 +225,9 @@ class CustomServer(Engine):
 
 
 @cache
-def custom_server(called: str) -> type[CustomServer]:
+def custom_server(called: str, reads_gguf: bool) -> type[CustomServer]:
     """An engine's name belongs to its class, so each server gets a class of its own."""
     own = {"__module__": __name__, "name": called, "title": called}
+    if reads_gguf:
+        own["unquantized_scheme"] = GGUF_UNQUANTIZED
     return type(CustomServer.__name__, (CustomServer,), own)

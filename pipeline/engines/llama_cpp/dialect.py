@@ -21,14 +21,6 @@ def possible_stop_tokens(file: GgufFile) -> list[int]:
     return sorted({*control, *(token for token in named if token is not None)})
 
 
-class LlamaCppEndpoint(Endpoint):
-    """The server drops a connection after a stream without saying so, which breaks its next use."""
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return super().headers | {"Connection": "close"}
-
-
 class LlamaCppDialect(Dialect):
     """It gives no log-probabilities of a prompt, and its metrics count no requests."""
 

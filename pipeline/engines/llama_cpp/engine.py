@@ -20,7 +20,6 @@ from pipeline.engines.launch import Flag, LaunchSpec, effective_flags, pinned_fl
 from pipeline.engines.llama_cpp import build, install, logs, slots
 from pipeline.engines.llama_cpp.dialect import (
     LlamaCppDialect,
-    LlamaCppEndpoint,
     possible_stop_tokens,
 )
 from pipeline.engines.llama_cpp.flags import (
@@ -57,8 +56,6 @@ class LlamaCpp(Engine):
     speed_variables: ClassVar = CHANGES_SPEED
     limit_flags: ClassVar = frozenset({"ctx-size", "parallel", "kv-unified"})
     unquantized_scheme: ClassVar = GGUF_UNQUANTIZED
-
-    shortcomings: tuple[str, ...] = ()  # of this build on this machine
 
     def __str__(self) -> str:
         faults = f" ({'; '.join(self.shortcomings)})" if self.shortcomings else ""
@@ -123,19 +120,22 @@ class LlamaCpp(Engine):
         env = inherited | ours
         if private:
             env.pop(self.api_key_variable, None)
+        env |= container.gpu_choice(self.command, env)
+        handed_on = {*ours, self.api_key_variable, "CUDA_VISIBLE_DEVICES"} & set(env)
+
         model, flags = str(launch.model.absolute()), launch.resolved_flags()
         if (cores := this_host.cores()) < (psutil.cpu_count(logical=False) or 0):
             flags.setdefault("threads", cores)  # it would take the host's, beyond a container's
         flags |= self.serving.name_flags(launch.served_name) | self.serving.listen_flags(host, port)
         program = [word.replace("{model}", model) for word in self.command]
-        program = container.with_variables(program, {*ours, self.api_key_variable} & set(env))
+        program = container.with_variables(container.with_mounts(program, [Path(model)]), handed_on)
         words = ["--model", self.serving.model_path(model), *arguments(flags)]
         return ServerCommand([*program, *words], env)
 
     def connect(self, endpoint: Endpoint, launch: LaunchSpec) -> Endpoint | None:
         if not endpoint.is_healthy():
             return None
-        endpoint = LlamaCppEndpoint(**vars(endpoint))
+        endpoint = replace(endpoint, keeps_alive=False)
         if not self.version.isdecimal() or int(self.version) >= IGNORES_EOS_FROM:
             return endpoint
         stops = possible_stop_tokens(read_gguf(launch.model / GGUF))
