@@ -46,7 +46,9 @@ from pipeline.data.splitting import without_overlap
 from pipeline.draft.results import DraftText
 from pipeline.draft.step import ANSWERING_SHARE, collect_answers
 from pipeline.engines.lookup import DEFAULT_ENGINE
+from pipeline.engines.server import Server
 from pipeline.evaluate import comparison, logits
+from pipeline.evaluate.accuracy_results import Accuracy
 from pipeline.evaluate.general_text import (
     GeneralText,
     build_corpus,
@@ -77,6 +79,7 @@ VARIANTS = {
 }
 STOCK = ("stock-awq", "stock-gptq")
 WIKITEXT_TOKENS = 512
+SCORING_CACHE_BYTES = 6 * GIB
 
 
 @dataclass(frozen=True)
@@ -277,20 +280,30 @@ class Benchmark:
             self._score({"bf16": self.model} | folders)
 
     def _score(self, folders: dict[str, Path]) -> None:
-        context, scores = context_length(Checkpoint(self.model).config), {}
+        context = context_length(Checkpoint(self.model).config)
         workload = Workload(concurrency=256, sampling={"temperature": 0, "max_tokens": 400})
         requests = build_requests(workload, self.test_rows, context)
         evaluation = Evaluation(samples=self.given.scored_rows)
         task = task_for(self.test_rows, evaluation, context=context, cpu=False)
-        setups = [(one, ["enforce-eager=true"]) for one in folders.values()]  # a quicker start
-        with started(setups, workload, requests, keep_going=True) as servers:
-            for name, server in zip(folders, servers, strict=True):
+        # Eager servers start sooner, and with small caches they can all answer at once.
+        flags = ["enforce-eager=true", f"kv-cache-memory-bytes={SCORING_CACHE_BYTES}"]
+        setups = [(one, flags) for one in folders.values()]
+
+        def scored(server: Server) -> Accuracy | None:
+            if server.start_failure:
+                raise server.start_failure
+            return task.score(task.evaluator.evaluate(server.endpoint))
+
+        with (
+            started(setups, workload, requests, keep_going=True) as servers,
+            ThreadPoolExecutor(len(servers)) as pool,
+        ):
+            scores = [pool.submit(scored, server) for server in servers]
+            for name, server, scoring in zip(folders, servers, scores, strict=True):
                 with failing_alone(name):
-                    if server.start_failure:
-                        raise server.start_failure
                     say(name, kernels=server.startup.kernels)
-                    scores[name] = score = task.score(task.evaluator.evaluate(server.endpoint))
-                    paired = comparison.compare(score, scores["bf16"], evaluation.max_drop)
+                    score = scoring.result()
+                    paired = comparison.compare(score, scores[0].result(), evaluation.max_drop)
                     change = comparison.describe(paired)
                     say(name, accuracy=score.score, rows=score.samples, against_bf16=change)
 
