@@ -4,7 +4,7 @@
 
 The baseline is MODEL with default flags. ARTIFACT runs with the draft, for each number of drafted
 tokens. A number may have flags after it, as in `3,stream-interval=8`, and a flag that begins with
-`draft.` goes into the speculative config. The servers share the GPU and take turns. Requests are
+`draft.` goes into the speculative config. With 0, there is no draft. The servers share the GPU and take turns. Requests are
 the rows' prompts, answered greedily to their natural end. The baseline, and each launch that leads
 at some load, is then scored on ROWS and timed on OTHER_ROWS. Those are prompts of another kind,
 which the draft never saw.
@@ -39,6 +39,8 @@ def drafting_flags(draft: Path, drafted: str) -> list[str]:
     own = [one.removeprefix("draft.").split("=") for one in settings if one.startswith("draft.")]
     config = {"method": "eagle3", "model": str(draft), "num_speculative_tokens": int(tokens)}
     others = [one for one in settings if not one.startswith("draft.")]
+    if not int(tokens):
+        return others
     # As in a race, the CUDA graphs cover every stream's drafted tokens and as many of prompts.
     graphs = min(2 * max(STREAMS) * (int(tokens) + 1), MIXED_GRAPH)
     usual = ["max-num-seqs=128", f"max-cudagraph-capture-size={graphs}"]
