@@ -33,6 +33,7 @@ from filelock import FileLock
 from benchmarks.recovery_starts import STARTS, make_start
 from benchmarks.servers import started
 from pipeline.bench.requests import build_requests
+from pipeline.checkpoint import loading
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.loading import Model, load_model, place, room
@@ -224,9 +225,9 @@ class Benchmark:
         plan = MemoryPlan(settings.batch_tokens, settings.rank, False)
         began = time.monotonic()
         student = load_student(self.model, self.work / variant.start, plan, settings, self.compute)
-        loading = time.monotonic() - began
+        loaded = time.monotonic() - began
         steps = train(student, batches, self.given.seconds, settings)
-        figures = {"epochs": steps / len(batches), "loading_seconds": loading}
+        figures = {"epochs": steps / len(batches), "loading_seconds": loaded}
         if on_gpu:
             figures["peak_gpu_gib"] = torch.cuda.max_memory_reserved() / GIB
         say(name, **self.kl(student.model), steps=steps, **figures)
@@ -322,6 +323,9 @@ if __name__ == "__main__":
     parser.add_argument("--samples", type=int, default=128, help="calibration windows")
     parser.add_argument("--length", type=int, default=2048, help="tokens in each")
     parser.add_argument("--iterations", type=int, default=200, help="AutoRound's, for each layer")
+    parser.add_argument("--bf16", action="store_true", help="train in 16 bits on a CPU too")
     options = parser.parse_args()
+    if options.bf16:
+        loading.working_dtype = lambda checkpoint, _: loading.stored_dtype(checkpoint)
     os.environ.update(TORCH_ENV)
     getattr(Benchmark(options), options.command)()

@@ -16,6 +16,7 @@ from pipeline.draft.answers import Answerer
 from pipeline.draft.folder import refuse_unfit_start
 from pipeline.draft.prompts import Prompts, draft_prompts
 from pipeline.draft.results import DraftText, TrainedDraft
+from pipeline.engines.container import is_container
 from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.engines.protocol import Engine
@@ -78,6 +79,9 @@ def collect_answers(
                 text = answerer.answer(prompts, ANSWERING_SHARE * budget_s)
             except EnvironmentFailure as error:
                 raise server.explain(error) from None
+            # A server waits for the requests that were left behind. A container's client must wait
+            # with it, or the container would keep its GPU memory.
+            server.process.stop(hurry=not is_container(engine.command))
     return text.model_copy(update={"seconds": time.monotonic() - started})
 
 

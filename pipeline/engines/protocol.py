@@ -281,6 +281,10 @@ class Engine(Record):
         """The one flag to tune. `launch_flags` adds those that must go with it."""
         raise NotImplementedError
 
+    def propose_with_speculation(self, deployment: Deployment) -> list[Flag]:
+        """One change that the plan expects to help speculation, to try in the first round."""
+        return []
+
     @classmethod
     def drafting_in(cls, flags: Mapping[str, Any]) -> Drafting | None:
         """The reverse of `speculation_flag`."""

@@ -11,6 +11,7 @@ from pipeline.runtime.hardware import GIB, Device
 
 FEW_STREAMS = 8
 PLANNED_SHARE = 0.8
+HOST_BOUND_BELOW = 0.85  # of the time in which the GPU runs a kernel
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Processes that can't outlive their owner, even one that is killed with SIGKILL.
 
 The command runs under a small guard: this file, run as a script. The guard's standard input is a
-pipe that only the owner holds. When that closes, for whatever reason, the guard ends the
-command's whole process group.
+pipe that only the owner holds. When that closes, for whatever reason, or gets a byte, the guard
+ends the command's whole process group.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-GRACE_SECONDS = 10
+GRACE_SECONDS, SHORT_GRACE_SECONDS = 10, 2
 PR_SET_PDEATHSIG = 1
 
 
@@ -46,7 +46,12 @@ class SupervisedProcess:
         assert self.guard.stdin
         self.guard.stdin.close()
 
-    def stop(self) -> None:
+    def stop(self, hurry: bool = False) -> None:
+        """With `hurry`, the command gets only a moment to end by itself."""
+        assert self.guard.stdin
+        if hurry:
+            with suppress(BrokenPipeError):
+                os.write(self.guard.stdin.fileno(), b"!")
         self.release()
         self.guard.wait()
 
@@ -81,10 +86,10 @@ def _guard(command: list[str]) -> int:
             os.killpg(child.pid, number)
 
     def watch_owner() -> None:
-        os.read(0, 1)
+        grace = SHORT_GRACE_SECONDS if os.read(0, 1) else GRACE_SECONDS
         signal_group(signal.SIGTERM)  # first, so that a container client can pass it on
         with suppress(subprocess.TimeoutExpired):
-            child.wait(GRACE_SECONDS)
+            child.wait(grace)
         signal_group(signal.SIGKILL)
 
     signal.signal(signal.SIGTERM, lambda *_: signal_group(signal.SIGTERM))

@@ -169,7 +169,10 @@ def _concluded(context: SearchContext, rounds: list[SearchRound]) -> Race:
     standings = Standings(context, rounds)
     winner = standings.finalist(standings.winner) if standings.winner else None
     baseline = standings.finalist(context.baseline)
-    findings = {found.message: found for found in _findings(standings, winner)}
+    findings = {  # a busy device is reported once, though each round has its own figures
+        found.rule if found.rule == BUSY.name else found.message: found
+        for found in _findings(standings, winner)
+    }
     result = Race(
         rounds=rounds,
         finalists=standings.finalists,

@@ -55,9 +55,10 @@ class Trial(_Aliased):
     def label(self) -> str:
         def shown(flag: Flag) -> str:
             value = flag.value
-            if isinstance(value, dict):  # a method and its first number, as in `eagle3:3`
+            if isinstance(value, dict):  # its first word and its first number, as in `eagle3:3`
+                words = [one for one in value.values() if isinstance(one, str)]
                 numbers = [one for one in value.values() if isinstance(one, int)]
-                value = ":".join(map(str, [value.get("method"), *numbers[:1]]))
+                value = ":".join(map(str, [*words[:1], *numbers[:1]]))
             return f"{flag.name}={value if isinstance(value, str) else json.dumps(value)}"
 
         return " ".join([self.candidate, *map(shown, self.tuned)])

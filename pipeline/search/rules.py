@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 from pipeline.bench.measure import Measurement
 from pipeline.bench.throttle import THROTTLED
+from pipeline.engines.tuning import HOST_BOUND_BELOW
 from pipeline.findings import Finding, Rule
 from pipeline.runtime import host
-
-HOST_BOUND_BELOW = 0.85  # of the time in which the GPU runs a kernel
 
 BUSY = Rule(
     "device-busy",
     "warning",
     "Other work on the device slows every candidate, and not evenly.",
-    "Stop it, and run again. Figures from a busy device are not cached, unless the recipe "
-    "accepts them with `ignore: [device-busy]`.",
+    "Stop the other work, and run again. Figures from a busy device are not cached, unless the "
+    "recipe accepts them with `ignore: [device-busy]`.",
 )
 CLIENT_BOUND = Rule(
     "client-bound",
@@ -56,7 +55,8 @@ CHECK_MISSING = Rule(
     "warning",
     "Some checks need what not every engine gives: the log-probabilities of a prompt, token ids, "
     "or metrics. Such a check is recorded as missing, so less is known of this release.",
-    "Give the recipe data with answers: accuracy is measured in every engine.",
+    "Rely on its accuracy, which is measured in every engine if the data has answers, or ship it "
+    "on vLLM.",
 )
 RULES = [
     CHECK_MISSING,

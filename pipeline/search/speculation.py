@@ -137,7 +137,11 @@ def _drafting(context: SearchContext, trial: Trial, drafter: Drafter, tokens: in
 
 
 def first_speculative_trials(context: SearchContext) -> Iterator[Trial]:
-    """For each drafter, two trials on the likeliest leader and one on any other."""
+    """For each drafter, two numbers of tokens on the likeliest leader and one on any other.
+
+    They have the flags that are expected to help speculation, and the very first is also tried
+    without those.
+    """
     own = {name: drafters_for(context, name) for name in _may_win(context)}
     if not any(own.values()) or why_no_speculation(context):
         return
@@ -147,8 +151,12 @@ def first_speculative_trials(context: SearchContext) -> Iterator[Trial]:
             continue
         leaders = _likely_leaders(context, list(able), next(iter(able.values())))
         for name, count in zip(leaders, (2, 1), strict=False):
-            for tokens in _promising_tokens(context, name, able[name])[:count]:
-                yield _drafting(context, Trial(candidate=name), able[name], tokens)
+            plain, tokens = Trial(candidate=name), _promising_tokens(context, name, able[name])
+            helpful = context.engine.propose_with_speculation(_plain(context, name))
+            start = plain.with_flags(helpful) if context.recipe.tuning.flags else plain
+            if start != plain and name == leaders[0]:
+                yield _drafting(context, plain, able[name], tokens[0])
+            yield from (_drafting(context, start, able[name], one) for one in tokens[:count])
 
 
 def _carried_over(context: SearchContext, leader: Trial, first: SearchRound) -> Iterator[Trial]:

@@ -57,9 +57,14 @@ def first_trials(context: SearchContext) -> list[Trial]:
 def proposed_trials(
     context: SearchContext, leader: TrialResult, tried: Sequence[Trial]
 ) -> list[Trial]:
-    """The engine's proposals for the leader. A flag is proposed once for each artifact."""
+    """The engine's proposals for the leader. A flag is proposed once for each artifact.
+
+    Trials with a draft that lost say nothing of what their other flags gain without it.
+    """
     assert leader.measured
     own = [one for one in tried if one.candidate == leader.trial.candidate]
+    if not drafting_of(context, leader.trial):
+        own = [one for one in own if not drafting_of(context, one)]
     used = {flag.name for one in own for flag in one.tuned}
     seen = bottlenecks(leader.measured, context.recipe.workload.slo)
     changes = context.engine.propose(deployment_of(context, leader.trial), seen)

@@ -8,6 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from pipeline.engines import compilers
+from pipeline.engines.launch import LaunchSpec
 from pipeline.engines.vllm import install
 from pipeline.engines.vllm.engine import Vllm
 from pipeline.engines.vllm.toolchain import Toolchain
@@ -16,6 +17,7 @@ from pipeline.errors import EnvironmentFailure
 from pipeline.runtime.hardware import Machine, device_named
 
 SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 @pytest.fixture
@@ -140,3 +142,19 @@ def test_a_lock_pins_each_package_once(lock, python):
     assert len(pinned) == len(pins) and "transformers" in pinned
     if lock == install.GPU_REQUIREMENTS:
         assert pinned["vllm"] == f"=={GPU_VERSION}"
+
+
+def test_only_a_measuring_server_on_one_gpu_forks_its_engine(tmp_path, monkeypatch):
+    def method(private=True, version=GPU_VERSION, capability=90, **flags):
+        engine = Vllm(command=("vllm",), version=version, origin="named")
+        engine = engine.model_copy(update={"toolchain": Toolchain(capability=capability)})
+        launch = LaunchSpec("vllm", "bot", {"model": tmp_path}, flags)
+        return engine.server_command(launch, "127.0.0.1", 9, private).env.get(START_METHOD)
+
+    monkeypatch.delenv(START_METHOD, raising=False)
+    assert method() == "fork"
+    for other in ({"private": False}, {"version": "0.35.0"}, {"capability": 0}):
+        assert method(**other) is None
+    assert method(**{"tensor-parallel-size": 2}) is None
+    monkeypatch.setenv(START_METHOD, "spawn")
+    assert method() == "spawn"

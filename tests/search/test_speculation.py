@@ -25,7 +25,7 @@ from pipeline.search.curve import curve_streams
 from pipeline.search.drafters import drafting_of
 from pipeline.search.launches import flags_of, launch_key, launch_of, plan_of, shared_bytes
 from pipeline.search.speculation import why_no_draft
-from pipeline.search.trials import first_trials
+from pipeline.search.trials import first_trials, proposed_trials
 from pipeline.steps import release
 from pipeline.steps.race import _failed_servers
 from tests.releases import FORMAT_1
@@ -35,6 +35,7 @@ from tests.trial_results import trial_result
 ACCEPTANCE = [0.8, 0.62, 0.48, 0.37, 0.29]
 SPEEDS = {"bf16": 1000, "fp8": 1400, "awq": 900}
 PROFILE = load_manifest(FORMAT_1).profiles[0]
+FULL_GRAPHS = "attention-backend=TRITON_ATTN compilation-config=FULL"
 ONLY_THE_DRAFT = {"tuning": {"flags": False}, "speculation": "on"}
 
 
@@ -63,13 +64,14 @@ def with_draft(own, tokens, candidate="fp8"):
     return Trial(candidate=candidate, tuned=[flag])
 
 
-def servers(own, token_cost):
+def servers(own, token_cost, full_graph_gain=1):
     """Each drafted token costs that share of a step, and more in step with a heavier load."""
 
     def speed(trial, streams):
         drafting = drafting_of(own, trial)
         tokens = drafting.tokens if drafting else 0
         step = 1 + token_cost * tokens * streams / own.streams
+        step /= full_graph_gain if FULL_GRAPHS in trial.label else 1
         return SPEEDS[trial.candidate] * tokens_per_step(ACCEPTANCE, tokens) / step
 
     def completed(result, plan):
@@ -139,9 +141,37 @@ def test_the_first_round_drafts_fewer_tokens_under_a_heavier_load(drafted):
     def tokens(streams):
         own = drafted(workload={"concurrency": streams})
         trials = [one for one in first_trials(own) if one.candidate == "fp8"]
-        return [drafting.tokens for one in trials if (drafting := drafting_of(own, one))]
+        return [*{d.tokens: None for one in trials if (d := drafting_of(own, one))}]
 
     assert len(tokens(1)) == len(tokens(128)) == 2 and tokens(128)[0] < tokens(1)[0]
+
+
+def test_full_graphs_join_the_first_drafts_only_where_steps_are_short(drafted):
+    def labels(**keys):
+        own = drafted(names=["fp8"], workload={"concurrency": 8}, **keys)
+        return [one.label for one in first_trials(own) if drafting_of(own, one)]
+
+    plain, full, other = labels()
+    assert full == f"{plain} {FULL_GRAPHS}" and other != full and other.endswith(FULL_GRAPHS)
+    for keys in ({"gpu": "A10"}, ONLY_THE_DRAFT, {"engine": {"flags": {"enforce-eager": True}}}):
+        assert [FULL_GRAPHS in label for label in labels(**keys)] == [False, False]
+
+
+@pytest.mark.parametrize(("gain", "is_published"), [(1.3, True), (0.9, False)])
+def test_full_graphs_are_published_only_if_they_gain(gain, is_published, drafted):
+    own = drafted(workload={"concurrency": 128})
+    result = race(own, runner=servers(own, 0.1, full_graph_gain=gain))
+    flags = {flag.name: flag.value for flag in result.flags}
+    assert "speculative-config" in flags
+    assert (flags.get("compilation-config") == {"cudagraph_mode": "FULL"}) == is_published
+    assert flags["max-cudagraph-capture-size"] >= 128 * (result.speculation.drafted_tokens + 1)
+    assert not needs_consent(PROFILE.model_copy(update={"flags": result.flags}))
+
+
+def test_full_graphs_get_a_trial_of_their_own_when_the_draft_loses(drafted):
+    own, leader = drafted(), trial_result("fp8", gpu_busy=0.6)
+    trials = proposed_trials(own, leader, first_trials(own))
+    assert f"fp8 {FULL_GRAPHS}" in [one.label for one in trials]
 
 
 def test_a_launch_has_the_draft_by_reference_and_the_flags_that_it_needs(drafted):

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from transformers import AutoConfig
 
 from pipeline.engines.vllm.flag_table import refuse_invalid_flags
 from pipeline.manifest import load_manifest
 from pipeline.manifest.consent import needs_consent
 from pipeline.runtime.hardware import GIB
 from pipeline.search import SearchRound, Trial, rounds
-from pipeline.search.launches import flags_of, launch_key, launch_of
+from pipeline.search.launches import deployment_of, flags_of, launch_key, launch_of
 from pipeline.search.rounds import RoundPlan, groups, worth_probing
 from pipeline.search.trials import first_trials, next_trials, proposed_trials
 from pipeline.search.verdict import why_none_won
@@ -17,6 +18,7 @@ from tests.releases import FORMAT_1
 from tests.trial_results import trial_result
 
 FP8_KV = "fp8 kv-cache-dtype=fp8"
+
 
 
 def searched(*results):
@@ -47,6 +49,7 @@ def test_the_plan_chooses_the_first_trials(gpu, workload, expected, context):
         ({"gpu": "A10"}, {"preemptions": 3}, "gpu-memory-utilization"),
         ({}, {}, "max-num-batched-tokens"),
         ({}, {"gpu_busy": 0.7}, "stream-interval"),
+        ({}, {"gpu_busy": 0.7}, "compilation-config"),
         ({"gpu": "A10", "workload": {"concurrency": 512}}, {}, "max-num-seqs"),
         ({"gpu": "4090", "target": {"count": 2}}, {}, "data-parallel-size"),
         ({"workload": {"objective": "latency"}}, {"ttft": 0.1}, "max-cudagraph-capture-size"),
@@ -74,6 +77,35 @@ def test_what_spares_the_host_follows_from_this_hosts_figures(context):
     assert "stream-interval" not in proposed(gpu_busy=0.99)
     assert proposed(step=0.004)["max-num-batched-tokens"] == 1024
     assert proposed(step=0.020)["max-num-batched-tokens"] == 4096
+
+
+@pytest.mark.parametrize(
+    ("settings", "seen", "is_tried"),
+    [
+        ({"gpu": "A100"}, {}, True),
+        ({}, {"gpu_busy": 0.95}, False),
+        ({"gpu": "A100"}, {"preemptions": 3}, False),
+        ({"gpu": "A100", "engine": {"flags": {"kv-cache-dtype": "fp8"}}}, {}, False),
+        ({"engine": {"flags": {"kv-cache-dtype": "fp8"}}}, {}, True),
+        ({"engine": {"flags": {"attention-backend": "FLASH_ATTN"}}}, {}, False),
+        ({"engine": {"flags": {"compilation-config.mode": 0}}}, {}, False),
+        ({"gpu": "L4"}, {}, False),
+    ],
+)
+def test_full_graphs_are_tried_where_they_can_run_and_gain(settings, seen, is_tried, context):
+    leader = trial_result("bf16", **{"gpu_busy": 0.6} | seen)
+    trials = proposed_trials(context(**settings), leader, [])
+    assert ("compilation-config" in flag_names(trials)) == is_tried
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
+def test_full_graphs_need_plain_attention(family, context, tmp_path):
+    own = context(names=["bf16"])
+    AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path / "bf16")
+    assert deployment_of(own, Trial(candidate="bf16")).shape
+    trials = proposed_trials(own, trial_result("bf16", gpu_busy=0.6), [])
+    assert "stream-interval" in flag_names(trials)
+    assert "compilation-config" not in flag_names(trials)
 
 
 def test_two_flags_that_gain_apart_are_tried_together(context):

@@ -8,7 +8,8 @@ from packaging.version import Version
 from pipeline.checkpoint.layout import read_layout
 from pipeline.engines.launch import Flag
 from pipeline.engines.roofline import prefill_floor
-from pipeline.engines.tuning import Bottlenecks, Deployment
+from pipeline.engines.tuning import HOST_BOUND_BELOW, Bottlenecks, Deployment
+from pipeline.engines.vllm.full_graphs import full_graph_flags
 from pipeline.engines.vllm.memory import batch_defaults
 from pipeline.engines.vllm.toolchain import Toolchain
 from pipeline.engines.vllm.versions import KV_CACHE_FILLS_THE_GPU
@@ -48,10 +49,7 @@ def _step_floor_ms(deployment: Deployment, tokens: int) -> float | None:
 
 
 def _larger_graphs(deployment: Deployment, tokens: int) -> list[Flag]:
-    """Past the largest CUDA graph, the host launches each kernel, and a fast GPU waits for it.
-
-    The graphs stay piecewise: a full one fixes the longest query, which garbles mixed batches.
-    """
+    """Past the largest CUDA graph, the host launches each kernel, and a fast GPU waits for it."""
     floor, pinned = _step_floor_ms(deployment, tokens), deployment.recipe.engine.flags
     settled = {"enforce-eager", "max-cudagraph-capture-size", "compilation-config"} & set(pinned)
     if settled or not floor or floor >= SHORT_STEP_MS or not USUAL_GRAPH < tokens <= LARGEST_GRAPH:
@@ -68,6 +66,12 @@ def _fewer_chunks(deployment: Deployment, seen: Bottlenecks) -> Changes:
     if unwatched and waits and not deployment.has_few_streams:
         why = f"Sending {STREAM_INTERVAL} tokens a chunk spares the host, which the GPU waits for."
         yield _flag("stream-interval", STREAM_INTERVAL, why)
+
+
+def _full_graphs(deployment: Deployment, seen: Bottlenecks) -> Changes:
+    waits = seen.gpu_busy is not None and seen.gpu_busy < HOST_BOUND_BELOW
+    if waits and (flags := full_graph_flags(deployment, SHORT_STEP_MS, seen.preempted)):
+        yield flags
 
 
 def _budget_for_many_streams(deployment: Deployment, seen: Bottlenecks) -> Changes:
@@ -143,6 +147,7 @@ def by_measurement(
         yield _flag("max-num-seqs", streams, why)
     yield from _token_budget(deployment, seen)
     yield from _fewer_chunks(deployment, seen)
+    yield from _full_graphs(deployment, seen)
     if deployment.has_few_streams:
         yield from _for_few_streams(deployment, seen)
     unshared = seen.prefix_hit_share is not None and seen.prefix_hit_share < 0.01

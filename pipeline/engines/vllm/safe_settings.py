@@ -12,6 +12,7 @@ from pipeline.engines.chat_format import THINKING_SWITCHES
 from pipeline.engines.launch import DRAFT, reference_to
 from pipeline.engines.serving import CORES, LOG_LEVEL, NUMBER, QUANTITY_SUFFIX, SWITCH
 from pipeline.engines.vllm.flags import LORA_MODULES
+from pipeline.engines.vllm.full_graphs import COMPILATION, GRAPH_MODES, MODE
 from pipeline.engines.vllm.lora_modules import module_of
 
 SWITCH_FLAGS = {
@@ -99,6 +100,8 @@ def is_inert_flag(name: str, value: object) -> bool:
         return value is None or (isinstance(value, str) and bool(re.fullmatch(WORD, value)))
     if name == "speculative-config" and isinstance(value, dict):
         return "method" in value and all(_is_inert_speculation(*pair) for pair in value.items())
+    if name == COMPILATION:  # its other keys can name a backend or a pass to import
+        return any(value == {MODE: mode} for mode in GRAPH_MODES)
     if name == LORA_MODULES and isinstance(value, list):  # only the release's own adapters
         names = [str(one).partition("=")[0] for one in value]
         return all(re.fullmatch(r"\w[\w.-]*", one) for one in names) and value == [

@@ -13,6 +13,7 @@ from pipeline.engines.launch import DRAFT, Flag, reference_to
 from pipeline.engines.speculation import Drafter, Drafting
 from pipeline.engines.tuning import Deployment
 from pipeline.engines.vllm.flags import token_count
+from pipeline.engines.vllm.full_graphs import full_graph_flags, has_own_graph_settings
 from pipeline.engines.vllm.memory import GRAPH_BYTES, batch_defaults
 from pipeline.engines.vllm.proposals import LARGEST_GRAPH, USUAL_GRAPH
 from pipeline.runtime.hardware import Device
@@ -26,6 +27,7 @@ REASON = (
 OWN_FLAGS = ("speculative-config", "spec-method", "spec-model", "spec-tokens")
 LEAST_SEQUENCES, SEQUENCES_PER_STREAM = 64, 4
 MIXED_GRAPH = 1024  # tokens; larger graphs are captured only where decoding alone needs them
+HOST_STEP_MS = 5  # about what the host needs for a step with a draft
 
 # The architectures whose class in vLLM hands an EAGLE-3 draft its hidden states, by the first
 # release in which that was seen. Each name stands for its ForCausalLM and ForConditionalGeneration.
@@ -105,6 +107,11 @@ def own_head(model: Checkpoint) -> Drafter | None:
     )
 
 
+def helpful_flags(deployment: Deployment) -> list[Flag]:
+    """With a draft, requests end sooner, so more of the steps hold a prompt."""
+    return full_graph_flags(deployment, HOST_STEP_MS)
+
+
 def needed_flags(deployment: Deployment, flags: Mapping[str, Any]) -> Iterator[Flag]:
     """What goes with the speculation in `flags`, which are the tuned and pinned ones."""
     if not (drafting := drafting_in(flags)):
@@ -119,7 +126,7 @@ def needed_flags(deployment: Deployment, flags: Mapping[str, Any]) -> Iterator[F
     why = f"Each request has {width} tokens in a step, and logits for each, so fewer fit in one."
     yield Flag(name="max-num-seqs", value=sequences, reason=why)
 
-    if deployment.device.is_cpu or {"enforce-eager", "compilation-config"} & set(flags):
+    if deployment.device.is_cpu or has_own_graph_settings(flags):
         return
     decoding = min(streams, sequences) * width
     with_prompts = decoding * deployment.request_tokens / max(1, deployment.output_tokens)
