@@ -13,7 +13,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -50,14 +50,10 @@ def printed(given: argparse.Namespace, *words: object, check: bool = True) -> It
         raise TuneshipError(f"{words[0]} ended with status {process.returncode}.")
 
 
-def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
-    inputs = [
-        f"base={given.folder}/base",
-        f"adapters=[{given.folder}/adapter]",
-        f"data={given.rows}",
-    ]
-    settings = [f"--set={one}" for one in (f"name={name}", *inputs, *FLOWS[name], *given.set)]
-    words = ["pipeline", "run", RECIPE, "--json", "--out", given.out / "artifacts", *settings]
+def run_recipe(recipe: Path, settings: Sequence[str], given: argparse.Namespace) -> Iterator[str]:
+    """A whole run, with its results and the time of each step."""
+    words = ["pipeline", "run", recipe, "--json", "--out", given.out / "artifacts"]
+    words += [f"--set={one}" for one in settings]
     device = this_machine().device
     with polling(partial(free_bytes, device), free := [free_bytes(device)], 1):
         document = "\n".join(printed(given, *words, check=False))
@@ -69,6 +65,7 @@ def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
     yield from legend(report)
     for step in (one for one in report.steps if not one.cached):
         yield f"{step.name}: {step.seconds:.0f} s, from {step.start_s:.0f}"
+    yield f"The whole run: {report.seconds:.0f} s"
     yield from (f"{found.rule}: {found.message}" for found in report.findings)
     if report.exit_code or not report.race or not report.race.winner:
         raise TuneshipError(report.why)
@@ -77,6 +74,15 @@ def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
     if won and plain and won.figures.tpot and plain.figures.tpot:
         decode = plain.figures.tpot.p50.value / won.figures.tpot.p50.value
         yield f"Decoding against bf16: {decode:.2f}"
+
+
+def flow(name: str, given: argparse.Namespace) -> Iterator[str]:
+    inputs = [
+        f"base={given.folder}/base",
+        f"adapters=[{given.folder}/adapter]",
+        f"data={given.rows}",
+    ]
+    return run_recipe(RECIPE, [f"name={name}", *inputs, *FLOWS[name], *given.set], given)
 
 
 def published(name: str, given: argparse.Namespace) -> str:

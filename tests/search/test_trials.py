@@ -20,7 +20,6 @@ from tests.trial_results import trial_result
 FP8_KV = "fp8 kv-cache-dtype=fp8"
 
 
-
 def searched(*results):
     return SearchRound(name="search", results=list(results), seconds=1)
 

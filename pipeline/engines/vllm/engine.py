@@ -106,7 +106,9 @@ class Vllm(Engine):
     def _may_fork(self, launch: LaunchSpec) -> bool:
         """Only as it was tried: this version, on one GPU, and outside a container."""
         is_split = any("parallel" in name for name in launch.flags)
-        return self.version == versions.GPU_VERSION and self.toolchain.capability > 0 and not is_split
+        return (
+            self.version == versions.GPU_VERSION and self.toolchain.capability > 0 and not is_split
+        )
 
     def server_command(
         self, launch: LaunchSpec, host: str, port: int, private: bool
