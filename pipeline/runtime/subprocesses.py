@@ -49,8 +49,8 @@ class _Child(SupervisedProcess):
         (draft := self._request.with_name("draft")).write_bytes(pickle.dumps(step))
         draft.rename(self._request)
 
-    def stop(self) -> None:
-        super().stop()
+    def stop(self, hurry: bool = False) -> None:
+        super().stop(hurry)
         assert self.guard.stdout
         self.guard.stdout.close()
         self._folder.cleanup()
