@@ -21,6 +21,7 @@ class Problem:
     values: dict[str, Any] = field(default_factory=dict)
     repair: Repair | None = None
     severity: Severity | None = None  # where this case is milder than the rule
+    fix: str | None = None  # where the rule's own fix would not help in this case
 
 
 Problems = Iterator[Problem]
@@ -34,7 +35,10 @@ class Check:
     def finding(self, problem: Problem) -> Finding:
         found = self.rule.found(problem.message, **problem.values)
         severity = problem.severity or self.rule.severity
-        return found.model_copy(update={"severity": severity, "fixable": bool(problem.repair)})
+        fix = problem.fix or self.rule.fix
+        return found.model_copy(
+            update={"severity": severity, "fix": fix, "fixable": bool(problem.repair)}
+        )
 
 
 def rule(

@@ -29,10 +29,14 @@ WEIGHT_LIKE = (
 )
 def weights_not_read(model: CheckContext) -> Problems:
     if not model.has_weights:
-        yield Problem("There are no weights, so only the other files were checked.")
+        yield Problem(
+            "There are no weights, so only the other files were checked.",
+            fix="To check the weights too, name a folder that holds them.",
+        )
     elif not model.files.shards and not model.files.gguf:
         yield Problem(
-            "The weights are pickles, which are not opened. `tuneship merge` converts them."
+            "The weights are pickles, which are not opened.",
+            fix="Save them as safetensors. `tuneship merge` converts them.",
         )
     elif model.scan.share < 1:
         yield Problem(f"Read {model.scan.share:.0%} of the values.", {"share": model.scan.share})

@@ -269,6 +269,12 @@ def test_published_configs_get_no_error(reference_data):
         assert check(folder, base=folder).passed, folder.name
 
 
+def test_full_is_not_advised_where_there_are_no_weights_to_read(tmp_path):
+    NO_WEIGHTS(model := tiny.make(tmp_path / "model"))
+    (finding,) = [one for one in check(model).findings if one.rule == "weights-not-read"]
+    assert "--full" not in finding.fix and "folder" in finding.fix
+
+
 def test_another_spelling_of_the_same_rope_is_no_change(tmp_path):
     base = tiny.make(tmp_path / "base", rope_theta=1e6)
     model = shutil.copytree(base, tmp_path / "model")
