@@ -97,7 +97,7 @@ def test_full_graphs_are_tried_where_they_can_run_and_gain(settings, seen, is_tr
     assert ("compilation-config" in flag_names(trials)) == is_tried
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "gemma3"])
 def test_full_graphs_need_plain_attention(family, context, tmp_path):
     own = context(names=["bf16"])
     AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path / "bf16")

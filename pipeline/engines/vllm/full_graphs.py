@@ -44,6 +44,8 @@ def full_graph_flags(
         return []
     if any(layer.kind in ("latent", "state") for layer in shape.cache):  # Triton's serves neither
         return []
+    if shape.tower:  # a graph would keep no image's span, within which some models attend both ways
+        return []
     has_fp8_cache = (
         may_use_fp8_cache
         or str(pinned.get("kv-cache-dtype")).startswith("fp8")
