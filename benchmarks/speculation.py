@@ -4,10 +4,10 @@
 
 The baseline is MODEL with default flags. ARTIFACT runs with the draft, for each number of drafted
 tokens. A number may have flags after it, as in `3,stream-interval=8`, and a flag that begins with
-`draft.` goes into the speculative config. With 0, there is no draft. The servers share the GPU and take turns. Requests are
-the rows' prompts, answered greedily to their natural end. The baseline, and each launch that leads
-at some load, is then scored on ROWS and timed on OTHER_ROWS. Those are prompts of another kind,
-which the draft never saw.
+`draft.` goes into the speculative config. With 0, there is no draft. The servers share the GPU and
+take turns. Requests are the rows' prompts, answered greedily to their natural end. The baseline,
+and each launch that leads at some load, is then scored on ROWS and timed on OTHER_ROWS. Those are
+prompts of another kind, which the draft never saw.
 """
 
 import argparse

@@ -64,6 +64,12 @@ class Dialect:
         """Request fields that override every sampling default of the model."""
         return {"temperature": 0}
 
+    @staticmethod
+    def template_fields(request: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of a chat request from which the chat template renders its prompt."""
+        keys = ("messages", "tools", "chat_template_kwargs")
+        return {key: request[key] for key in keys if key in request}
+
     def tokens_left(self, endpoint: "Endpoint", request: dict[str, Any]) -> int | None:
         """The room in the context for the answer to a chat request. None if it is unknown."""
         return None

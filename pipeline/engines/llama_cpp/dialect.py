@@ -55,9 +55,8 @@ class LlamaCppDialect(Dialect):
         return {"temperature": 0, "repeat_penalty": 1}
 
     def tokens_left(self, endpoint: Endpoint, request: dict[str, Any]) -> int | None:
-        keys = ("messages", "tools", "chat_template_kwargs")
+        chat = self.template_fields(request)
         try:
-            chat = {key: request[key] for key in keys if key in request}
             text = json.loads(endpoint.request("/apply-template", chat))["prompt"]
             body = {"content": text, "add_special": True}
             tokens = json.loads(endpoint.request("/tokenize", body))["tokens"]

@@ -70,9 +70,7 @@ class SglangDialect(Dialect):
 
     def tokens_left(self, endpoint: Endpoint, request: dict[str, Any]) -> int | None:
         """The length in /tokenize's reply is the tokenizer's, and not the server's."""
-        body = {
-            k: request[k] for k in ("messages", "tools", "chat_template_kwargs") if k in request
-        }
+        body = self.template_fields(request)
         try:
             count = json.loads(endpoint.request("/tokenize", body))["count"]
             context = json.loads(endpoint.request("/v1/models"))["data"][0]["max_model_len"]

@@ -53,9 +53,7 @@ class VllmDialect(Dialect):
         return {"temperature": 0, "repetition_penalty": 1}
 
     def tokens_left(self, endpoint: Endpoint, request: dict[str, Any]) -> int | None:
-        body = {
-            k: request[k] for k in ("messages", "tools", "chat_template_kwargs") if k in request
-        }
+        body = self.template_fields(request)
         try:
             counted = json.loads(endpoint.request("/tokenize", {"model": endpoint.model, **body}))
             return int(counted["max_model_len"] - counted["count"])
