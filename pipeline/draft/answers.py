@@ -19,6 +19,8 @@ ENOUGH_PROMPTS = 4000  # with fewer, the model writes more from them
 MOST_TOKENS = 16_000_000  # prompts and answers together
 MOST_ANSWER_TOKENS = 1024
 LEFT_BEHIND = 1 / 8  # of the requests in flight at the end: a few rambling answers take long
+TRAINING_PER_HELD_OUT = 3  # they take turns, so that a slow server answers some of each
+LEAST_REQUESTS = 32  # after those that are sent at the start
 VARIED = {"temperature": 0.7}  # for a prompt's later answers, which would otherwise repeat
 
 
@@ -55,11 +57,9 @@ class Answerer:
         answer = self._generate(prompt, min(limit, MOST_ANSWER_TOKENS), job.sampling)
         return AnsweredPrompt(prompt=prompt, answer=answer)
 
-    def _jobs(self, prompts: Prompts) -> Iterator[_Job]:
-        own = {name: value for name, value in self.sampling.items() if name != "max_tokens"}
+    def _training_jobs(self, training: list[Tokens], own: dict[str, Any]) -> Iterator[_Job]:
         varied = own | VARIED if own.get("temperature", 1) < VARIED["temperature"] else own
-        chance, training = random.Random(0), prompts.training
-        yield from (_Job(prompt, own, held_out=True) for prompt in prompts.held_out)
+        chance = random.Random(0)
         yield from (_Job(prompt, own) for prompt in training)
         for number in count():
             if chance.random() > len(training) / ENOUGH_PROMPTS:
@@ -67,11 +67,19 @@ class Answerer:
             else:
                 yield _Job(training[number % len(training)], varied)
 
+    def _jobs(self, prompts: Prompts) -> Iterator[_Job]:
+        own = {name: value for name, value in self.sampling.items() if name != "max_tokens"}
+        training = self._training_jobs(prompts.training, own)
+        for prompt in prompts.held_out:
+            yield _Job(prompt, own, held_out=True)
+            yield from islice(training, TRAINING_PER_HELD_OUT)
+        yield from training
+
     def answer(self, prompts: Prompts, seconds: float) -> DraftText:
-        """No new request is sent after `seconds`, once some training prompts have been asked."""
+        """No new request is sent after `seconds`, once a few of each kind have been sent."""
         started, jobs, tokens, new_prompts = time.monotonic(), self._jobs(prompts), 0, 0
         kept: dict[bool, list[AnsweredPrompt]] = {False: [], True: []}
-        asked, least = 0, 2 * len(prompts.held_out) + self.concurrency
+        asked, least = 0, self.concurrency + LEAST_REQUESTS
         reserved = set(map(tuple, prompts.held_out))
         running: dict[Future[AnsweredPrompt], _Job] = {}
         pool = ThreadPoolExecutor(self.concurrency)
@@ -82,7 +90,7 @@ class Answerer:
                     for job in islice(jobs, self.concurrency - len(running)):
                         asked += 1
                         running[pool.submit(self._answer, job)] = job
-                elif len(running) <= LEFT_BEHIND * self.concurrency:
+                elif len(running) <= (LEFT_BEHIND * self.concurrency if all(kept.values()) else 0):
                     break
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     job, row = running.pop(future), future.result()

@@ -11,7 +11,7 @@ from pipeline.data.reading import read_examples
 from pipeline.data.splitting import divide
 from pipeline.draft.answers import Answerer
 from pipeline.draft.folder import copy_draft, draft_method, refuse_unfit_start
-from pipeline.draft.prompts import draft_prompts, prompt_opening
+from pipeline.draft.prompts import Prompts, draft_prompts, prompt_opening
 from pipeline.draft.step import draft
 from pipeline.engines.client import Endpoint
 from pipeline.engines.dialect import Dialect
@@ -72,6 +72,14 @@ def test_one_rambling_answer_is_not_waited_for(examples):
     text = Answerer(Endpoint("", "", dialect=Rambling()), 256, {}, SPECIAL, 16).answer(prompts, 0)
     released.set()
     assert text.training and not [row for row in text.training if row.answer[0] == 8]
+
+
+def test_a_spent_budget_does_not_wait_for_every_held_out_prompt():
+    prompts = Prompts([[10, at] for at in range(400)], [[11, at] for at in range(128)])
+    dialect = Recording()
+    text = Answerer(Endpoint("", "", dialect=dialect), 256, {}, SPECIAL, 4).answer(prompts, 0)
+    assert len(dialect.asked) <= 40
+    assert len(text.held_out) >= 8 and len(text.training) > 2 * len(text.held_out)
 
 
 def test_a_new_prompt_opens_inside_the_users_turn(examples):
