@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 class Record(BaseModel):
