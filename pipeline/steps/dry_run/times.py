@@ -6,6 +6,8 @@ from statistics import median
 
 from pydantic import ValidationError
 
+from pipeline.quantize.job import Job
+from pipeline.recipe import Calibration
 from pipeline.report import RunReport
 from pipeline.runtime.hardware import GIB
 from pipeline.steps.dry_run.results import StepForecast
@@ -20,6 +22,7 @@ SECONDS_FOR_7B |= {"quantize": 90, "quantize fp8": 20}
 # The rest are guesses.
 OTHER_SECONDS_FOR_7B = 20
 CPU_SLOWDOWN = 30
+CALIBRATING_CPU_SLOWDOWN = 500  # for the default amount of text, whose large batches suit a GPU
 ON_THE_CPU_ANYWAY = {"merge", "check", "split", "publish", "copy"}
 FIXED_SECONDS = {"install": 300, "race": 600, "second": 600, "answer": 120}
 DOWNLOAD_BYTES_PER_S = 100e6
@@ -43,6 +46,15 @@ def earlier_seconds(run: Run) -> dict[str, float]:
     return {name: median(seconds) for name, seconds in times.items()}
 
 
+def _cpu_slowdown(name: str, calibration: Calibration) -> float:
+    kind, _, rest = name.partition(" ")
+    if kind == "sample" or (kind == "quantize" and Job(scheme=rest).calibrates):
+        usual = Calibration()
+        share = calibration.samples * calibration.length / (usual.samples * usual.length)
+        return max(CPU_SLOWDOWN, CALIBRATING_CPU_SLOWDOWN * share)
+    return 1 if kind in ON_THE_CPU_ANYWAY else CPU_SLOWDOWN
+
+
 def _estimate(run: Run, name: str, model_bytes: int, download_bytes: int) -> float:
     kind, recipe = name.split()[0], run.recipe
     fixed = FIXED_SECONDS | {
@@ -53,8 +65,8 @@ def _estimate(run: Run, name: str, model_bytes: int, download_bytes: int) -> flo
     if kind in fixed:
         return fixed[kind]
     seconds = SECONDS_FOR_7B.get(name) or SECONDS_FOR_7B.get(kind, OTHER_SECONDS_FOR_7B)
-    if not run.compute.gpu and kind not in ON_THE_CPU_ANYWAY:
-        seconds *= CPU_SLOWDOWN
+    if not run.compute.gpu:
+        seconds *= _cpu_slowdown(name, recipe.calibration)
     return START_SECONDS + seconds * model_bytes / SEVEN_B_BYTES
 
 
