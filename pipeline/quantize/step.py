@@ -1,6 +1,7 @@
 """One artifact from one model. Importing this loads no torch."""
 
 import gc
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -30,7 +31,15 @@ from pipeline.evaluate.general_text import (
 from pipeline.findings import describe, errors_in
 from pipeline.plan import SchemePlan, Setup, plan_for
 from pipeline.quantize import gguf_artifact
-from pipeline.quantize.job import FALLBACK, NOT_RECOVERED, THIN, Artifact, Job
+from pipeline.quantize.job import (
+    AWQ_WINDOW,
+    AWQ_WINDOWS,
+    FALLBACK,
+    NOT_RECOVERED,
+    THIN,
+    Artifact,
+    Job,
+)
 from pipeline.quantize.recovery.step import is_recoverable, recover_into
 from pipeline.quantize.recovery.text import RecoveryText, learnable_general, recovery_text
 from pipeline.recipe import Calibration, Columns, Format, Quality, Recipe, validated
@@ -208,6 +217,9 @@ def quantize(
     )
     if job.is_gguf and (job.kv_scales or format == "native" or tp > 1):
         raise BadInput(f"--kv-scales, --format and --tp are for vLLM's schemes, not for {scheme}.")
+    if job.is_gguf:  # so that no general text is sampled which the importance matrix won't read
+        enough = math.ceil(AWQ_WINDOWS * AWQ_WINDOW / settings.length)
+        settings = settings.model_copy(update={"samples": min(settings.samples, enough)})
     if job.calibrates or not job.is_gguf:  # otherwise the converter's refusal comes first anyway
         require_quantizable(source, job)
     engine = LlamaCpp if job.is_gguf else DEFAULT_ENGINE

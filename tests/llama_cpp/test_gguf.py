@@ -53,3 +53,15 @@ def test_an_unknown_architecture_is_refused_before_any_work(llama, tmp_path):
     with pytest.raises(BadInput, match="doesn't know the architecture NovelForCausalLM"):
         quantize(model, "gguf-q4_k_m", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_no_more_general_text_is_sampled_than_the_importance_matrix_reads(
+    gemma, tmp_path, monkeypatch
+):
+    def stop(_model, tokens, *_):
+        raise InterruptedError(tokens)
+
+    monkeypatch.setattr("pipeline.quantize.step.sample_general_text", stop)
+    with pytest.raises(InterruptedError) as asked:
+        quantize(gemma[0], "gguf-q4_k_m", tmp_path / "out")
+    assert 32_768 <= asked.value.args[0] < 34_000  # with no data, all of the text is general
