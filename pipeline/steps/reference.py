@@ -33,5 +33,7 @@ def reference_answers(run: Run, model: CheckedModel, corpus: Corpus, context: in
     reference = run.step(
         "record reference answers", key, Reference, make, memory_for(model.files, 1)
     ).result
-    run.require(reference.findings, "The tuned model is faulty.")
+    # Under variants alone this is the bare base, which need not have learned to end its answers.
+    if run.recipe.adapters or not run.recipe.variants:
+        run.require(reference.findings, "The tuned model is faulty.")
     return reference

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from pipeline.checkpoint.values import read
 from pipeline.engines.client import Endpoint
 from pipeline.engines.vllm.flags import arguments
 from pipeline.engines.vllm.safe_settings import is_inert_flag
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, Rejected
+from pipeline.evaluate.drift_results import NEVER_STOPS
+from pipeline.evaluate.served_drift import Reference
 from pipeline.flows.single_target import single_target
 from pipeline.gate import gate
 from pipeline.gate.evaluation import evaluate
@@ -31,6 +34,7 @@ from pipeline.steps.find_engine import pinned_engine
 from pipeline.steps.moved_scales import refuse_moved_scales
 from pipeline.steps.plan import plan_candidates
 from pipeline.steps.read_inputs import read_inputs
+from pipeline.steps.reference import reference_answers
 from pipeline.steps.run import Run
 from tests import tiny
 from tests.adapters import adapt
@@ -87,6 +91,23 @@ def test_what_vllm_cannot_serve_is_refused_before_any_work(llama, tmp_path):
     assert not (run.store.root / "merge").exists()
     with pytest.raises(BadInput, match=r"engine\.flags sets lora-modules"):
         forecast(load_recipe(keys, ["engine.flags.lora-modules=[a=b]"]), tmp_path / "out")
+
+
+def test_a_base_that_never_stops_is_refused_only_where_it_is_the_fine_tune(
+    llama, tmp_path, monkeypatch
+):
+    found = Reference(scored=[], answers=[], answer_tokens=8, findings=[NEVER_STOPS.found("No.")])
+    monkeypatch.setattr(Run, "step", lambda *_: SimpleNamespace(result=found))
+    model = SimpleNamespace(digest="", files=Checkpoint(llama))
+
+    def recorded(**keys):
+        run = Run(load_recipe({"name": "bot", "base": str(llama), **keys}), tmp_path, "run")
+        return reference_answers(run, model, SimpleNamespace(held_out=[]), 256)
+
+    assert recorded(variants={"a": "a"}) == found
+    for keys in ({}, {"variants": {"a": "a"}, "adapters": ["b"]}):
+        with pytest.raises(Rejected, match="never-stops"):
+            recorded(**keys)
 
 
 def test_the_plan_counts_the_slots_and_skips_schemes_that_move_scales(llama, tmp_path):
