@@ -8,6 +8,8 @@ from typer import Argument, Option
 from pipeline.cli.column_option import Column, columns_from
 from pipeline.cli.frame import Engine, RemoteCode, Reply, words
 
+USEFUL_ACCEPTANCE_LENGTH = 1.5  # at 1.25, a draft slowed a busy server down
+
 
 def draft(
     model: Annotated[str, Argument(help="The merged model: a folder or a hub id.")],
@@ -45,7 +47,13 @@ def draft(
         say(f"Acceptance length: {result.acceptance_length:.2f} tokens a step", "bold")
         say(f"On held-out prompts, the drafted tokens are accepted in {shares} of the steps.")
         say(f"{result.answers:,} answers and {result.steps:,} steps took {result.seconds:.0f} s.")
-        say(f"Next: put `speculation: {{draft: {out}}}` in your recipe.")
+        if result.acceptance_length < USEFUL_ACCEPTANCE_LENGTH:
+            say(
+                "So few guesses are unlikely to pay for themselves. Train on with "
+                f"`--start-from {out}`, a larger --budget-s and a new --out."
+            )
+        else:
+            say(f"Next: put `speculation: {{draft: {out}}}` in your recipe.")
 
     return Reply(result, show)
 
