@@ -28,6 +28,8 @@ STARTS = {
     "awq-hessian-mse": Job(scheme="awq"),
     "awq-down16": Job(scheme="awq"),  # down_proj keeps 16 bits, the most that 8 could gain
     "autoround": Job(scheme="gptq", fast=False),
+    "autoround-g64": Job(scheme="gptq", group_size=64, fast=False),
+    "gptq-g64": Job(scheme="gptq", group_size=64),
     "nvfp4": Job(scheme="nvfp4"),
     "stock-awq": Job(scheme="awq", fast=False),
     "stock-gptq": Job(scheme="gptq", fast=False),
