@@ -64,7 +64,7 @@ def _estimate(run: Run, name: str, model_bytes: int, download_bytes: int) -> flo
     }
     if kind in fixed:
         return fixed[kind]
-    seconds = SECONDS_FOR_7B.get(name) or SECONDS_FOR_7B.get(kind, OTHER_SECONDS_FOR_7B)
+    seconds: float = SECONDS_FOR_7B.get(name) or SECONDS_FOR_7B.get(kind, OTHER_SECONDS_FOR_7B)
     if not run.compute.gpu:
         seconds *= _cpu_slowdown(name, recipe.calibration)
     return START_SECONDS + seconds * model_bytes / SEVEN_B_BYTES
