@@ -496,6 +496,11 @@ class Recipe(Section):
             )
         return self
 
+    @property
+    def has_bare_base(self) -> bool:
+        """Its fine-tunes are all variants, so the model under them has not learned the task."""
+        return bool(self.variants) and not self.adapters
+
     def on_engine(self, name: str) -> Self:
         """The recipe as one of its engines sees it: alone, and with its settings in `engine`."""
         entry = next(entry for entry in self.engines if entry.name == name)

@@ -33,7 +33,6 @@ def reference_answers(run: Run, model: CheckedModel, corpus: Corpus, context: in
     reference = run.step(
         "record reference answers", key, Reference, make, memory_for(model.files, 1)
     ).result
-    # Under variants alone this is the bare base, which need not have learned to end its answers.
-    if run.recipe.adapters or not run.recipe.variants:
+    if not run.recipe.has_bare_base:  # which need not have learned to end its answers
         run.require(reference.findings, "The tuned model is faulty.")
     return reference

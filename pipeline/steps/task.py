@@ -38,7 +38,7 @@ def task_of(
 
 def choose_task(run: Run, corpus: Corpus, context: int) -> Task | None:
     """The model's own task. A base that is only there to carry variants has none."""
-    if run.recipe.variants and not run.recipe.adapters:
+    if run.recipe.has_bare_base:
         return None
     if (task := task_of(run, corpus, context)) and task.scorer_name:
         run.record(scoring=task.description)
