@@ -135,7 +135,9 @@ def launch_of(
     )
     artifacts, tuned, weights = {MODEL: setup.folder}, [], model.weights_bytes
     if setup.draft:
-        artifacts[DRAFT], tuned = setup.draft, [engine.speculation_flag(Drafter(), drafted)]
+        artifacts[DRAFT] = setup.draft
+        tuned = [engine.speculation_flag(Drafter(), drafted)]
+        tuned += engine.propose_with_speculation(deployment)
         weights += Checkpoint(setup.draft).weights_bytes
         if engine.converts_drafts:
             artifacts[DRAFT] = Path(tempfile.mkdtemp(dir=scratch))
@@ -144,7 +146,7 @@ def launch_of(
     pool = None
     if deployment.shape:
         shape = deployment.shape.with_draft_layers(1 if setup.draft else 0)
-        sizes = (streams, lengths.longest, recipe.context_length)
+        sizes = (streams, requests, recipe.context_length)
         pool = ample_pool(shape, recipe.workload, *sizes, device, flags, engine.planner)
         total = weights + pool + (engine.overhead_bytes(shape, device, flags) or 0)
         print(f"{setup.name} is predicted to take {total / GIB:.1f} GiB.", flush=True)

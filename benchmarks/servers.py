@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from pipeline.bench.measure import streams_for
-from pipeline.bench.requests import Request, lengths_of
+from pipeline.bench.requests import Request
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.shape import shape_of
 from pipeline.engines.launch import LaunchSpec
@@ -37,8 +37,7 @@ def started(
         if not device.is_cpu and (shape := shape_of(model.config, 1)):
             streams = streams_for(workload, False)
             context = engine.context_length(model.config, flags, None)
-            longest = lengths_of(requests).longest
-            pool = ample_pool(shape, workload, streams, longest, context, device, flags)
+            pool = ample_pool(shape, workload, streams, requests, context, device, flags)
             flags = engine.sharing_flags(model.weights_bytes, pool, device) | flags
         return engine.standalone_launch(folder, device, flags)
 

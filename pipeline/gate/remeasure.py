@@ -65,7 +65,7 @@ def _must_take_turns(launches: list[LaunchSpec], profiles: list[Profile], device
 
 
 def _side_by_side(
-    launches: list[LaunchSpec], profiles: list[Profile], device: Device, longest: int
+    launches: list[LaunchSpec], profiles: list[Profile], device: Device, requests: Sequence[Request]
 ) -> list[LaunchSpec]:
     shared, needed, workload = [], 0, profiles[0].workload
     for launch, profile in zip(launches, profiles, strict=True):
@@ -81,7 +81,7 @@ def _side_by_side(
         streams = streams_for(workload, False)
         engine = engine_named(launch.engine)
         pool = ample_pool(
-            shape, workload, streams, longest, seen.context, device, launch.flags, engine.planner
+            shape, workload, streams, requests, seen.context, device, launch.flags, engine.planner
         )
         pool = min(pool, seen.kv_bytes or pool)
         needed += (
@@ -247,8 +247,7 @@ def remeasure(
                 groups = [[at] for at in groups[0]]
                 notes.append("The two servers can't share the GPU, so each ran alone, in turns.")
             else:
-                longest = max(request.length for request in shared.requests)
-                launches = _side_by_side(launches, profiles, device, longest)
+                launches = _side_by_side(launches, profiles, device, shared.requests)
         checks, results = until_decided(
             [partial(start, group) for group in groups],
             comparison,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pipeline.search.context import SearchContext
 from pipeline.search.drafters import drafting_of, without_speculation
 from pipeline.search.results import Trial, TrialResult
+from pipeline.search.sharing import HEAVIEST_LOAD
 
 FEW, MANY = 8, 64  # streams
 
@@ -22,9 +23,9 @@ def curve_streams(
     if context.machine.device.is_cpu:
         heavier = {streams, 2 * streams}
     elif streams < MANY // 2:
-        heavier = {streams, FEW, 4 * streams, MANY}
+        heavier = {streams, FEW, HEAVIEST_LOAD * streams, MANY}
     else:
-        heavier = {streams, MANY, 2 * streams, 4 * streams}
+        heavier = {streams, MANY, 2 * streams, HEAVIEST_LOAD * streams}
     if result.startup and result.startup.kv_tokens:
         heavier = {n for n in heavier if n * context.lengths.mean <= result.startup.kv_tokens}
     return sorted(n for n in counts | heavier if n != own)

@@ -74,7 +74,7 @@ def _kv_pool_bytes(context: SearchContext, trial: Trial, deployment: Deployment)
     """None where the architecture can't be sized."""
     if not deployment.shape:
         return None
-    recipe, longest = context.recipe, deployment.longest_request
+    recipe = context.recipe
     tokens = context.engine.context_length(
         deployment.config, recipe.engine.flags, recipe.context_length
     )
@@ -83,7 +83,7 @@ def _kv_pool_bytes(context: SearchContext, trial: Trial, deployment: Deployment)
     flags = {flag.name: flag.value for flag in engine.launch_flags(deployment, trial.tuned)}
     streams, device = deployment.streams, deployment.device
     return ample_pool(
-        shape, recipe.workload, streams, longest, tokens, device, flags, engine.planner
+        shape, recipe.workload, streams, context.requests, tokens, device, flags, engine.planner
     )
 
 
