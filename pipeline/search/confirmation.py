@@ -19,6 +19,8 @@ LOSSY_CONFIDENCE, LOSSLESS_CONFIDENCE = 0.99, 0.9
 MOST_LOOKS = 3  # a close comparison is judged after up to this many times tuning.starts
 # Another artifact is a finalist if the search put it this close to the leading one.
 LESS_LOSSY_WITHIN, MORE_LOSSY_WITHIN = 0.75, 0.95
+MAY_WELL_WIN_WITHIN = 0.85  # a less lossy artifact this close often can't be proven slower
+DRAFT_CLEARLY_GAINS = 1.33
 OTHER_ENGINE_WITHIN = 0.75  # likewise for the best trial of another engine
 OVERTAKEN_BY = 1.25  # a searched trial this much faster than the confirmed winner joins late
 
@@ -138,19 +140,37 @@ class Standings:
         close = engine_leaders(self.context, self._phase("search"), OTHER_ENGINE_WITHIN)
         return [one.trial for one in close if one.trial.candidate not in own]
 
+    def _draft_clearly_gains(self, candidate: str) -> bool:
+        """Whether the first round left the artifact far behind when it had no draft."""
+        own = [one for one in self.rounds[0].results if one.trial.candidate == candidate]
+        best = max((one.merit for one in contenders(self.context, own)), default=0)
+        without = self._best_first_trial(candidate)
+        return bool(without and best > DRAFT_CLEARLY_GAINS * without.merit)
+
+    def _ablations(self, trial: Trial) -> list[Trial]:
+        """The trial without its flags, without each lossy one, and without its draft."""
+        is_lossy = self.context.for_trial(trial).engine.is_lossy
+        lossless = [trial.without(one) for one in trial.changes if any(map(is_lossy, one))]
+        is_settled = drafting_of(self.context, trial) and self._draft_clearly_gains(trial.candidate)
+        plain = [] if is_settled else [Trial(candidate=trial.candidate)]
+        return [*plain, *lossless, without_speculation(self.context, trial)]
+
     def _rivals_of(self, trial: Trial) -> list[Trial]:
         """The trial, and those that show what its engine, weights, draft and flags gain."""
-        is_lossy = self.context.for_trial(trial).engine.is_lossy
-        ablations = [trial.without(one) for one in trial.changes if any(map(is_lossy, one))]
-        ablations.append(without_speculation(self.context, trial))
-        plain = Trial(candidate=trial.candidate)
-        return [
-            trial,
-            plain,
-            *ablations,
-            *self._on_other_artifacts(trial),
-            *self._on_other_engines(trial),
-        ]
+        others = [*self._on_other_artifacts(trial), *self._on_other_engines(trial)]
+        return [trial, *self._ablations(trial), *others]
+
+    def _rivals_in_advance(self, nominee: Trial) -> Iterator[Trial]:
+        """The ablations of each less lossy artifact that may well win in the nominee's place.
+
+        They add a server to these starts, and would otherwise take whole starts of their own.
+        """
+        own = self._best_first_trial(nominee.candidate)
+        for other in self._on_other_artifacts(nominee):
+            theirs = self._best_first_trial(other.candidate)
+            is_close = own and theirs and theirs.merit >= MAY_WELL_WIN_WITHIN * own.merit
+            if is_close and loss_of(self.context, other) < loss_of(self.context, nominee):
+                yield from self._ablations(other)
 
     def _is_out(self, trial: Trial) -> bool:
         """Its server failed or a gate rejected it. The baseline stays if it only misses the SLO."""
@@ -199,6 +219,7 @@ class Standings:
             rivals = [one for one in self._rivals_of(trial) if not self._is_out(one)]
             if any(not self.finalist(one) for one in rivals):
                 wanted += rivals
+                wanted += [one for one in self._rivals_in_advance(trial) if not self._is_out(one)]
         for trial in self._challengers():
             starts = min(len(self.gain(trial, one).log_ratios) for one in self._unproven(trial))
             if starts < (MOST_LOOKS * least if may_extend else 1):

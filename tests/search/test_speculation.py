@@ -64,7 +64,7 @@ def with_draft(own, tokens, candidate="fp8"):
     return Trial(candidate=candidate, tuned=[flag])
 
 
-def servers(own, token_cost, full_graph_gain=1):
+def servers(own, token_cost, full_graph_gain=1, speeds=SPEEDS):
     """Each drafted token costs that share of a step, and more in step with a heavier load."""
 
     def speed(trial, streams):
@@ -72,7 +72,7 @@ def servers(own, token_cost, full_graph_gain=1):
         tokens = drafting.tokens if drafting else 0
         step = 1 + token_cost * tokens * streams / own.streams
         step /= full_graph_gain if FULL_GRAPHS in trial.label else 1
-        return SPEEDS[trial.candidate] * tokens_per_step(ACCEPTANCE, tokens) / step
+        return speeds[trial.candidate] * tokens_per_step(ACCEPTANCE, tokens) / step
 
     def completed(result, plan):
         own_load = result.measured.figures.model_copy(update={"streams": own.streams})
@@ -225,6 +225,17 @@ def test_a_draft_wins_in_one_search_round_and_the_verdict_says_where_it_stops_pa
     assert [one.streams for one in result.speculation.loads] == [1, 8, 64, 128, 256]
     assert "paid at 128 streams" in result.why and "no longer at 256" in result.why
     assert "min_p or logit_bias" in result.why
+
+
+@pytest.mark.parametrize(("fp8", "winner", "count"), [(1050, "bf16", 5), (1400, "fp8", 4)])
+def test_a_winner_with_a_draft_takes_two_starts_on_either_artifact(fp8, winner, count, drafted):
+    own = drafted(tuning={"budget_s": 1}, workload={"concurrency": 128})
+    result = race(own, runner=servers(own, 0.1, 1.3, SPEEDS | {"fp8": fp8, "awq": 500}))
+    phases = ["search", "confirmation", "confirmation", "final check"]
+    assert [one.phase for one in result.rounds] == phases
+    assert result.winner.trial.candidate == winner and result.speculation.loads
+    finalists = [one.trial.label for one in result.finalists]
+    assert f"{winner} {FULL_GRAPHS}" in finalists and len(finalists) == count
 
 
 def test_more_tokens_are_tried_where_the_figures_point_there(drafted):
