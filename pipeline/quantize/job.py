@@ -1,5 +1,7 @@
 """What to make, what it takes, and what came of it."""
 
+import math
+
 from pydantic import Field
 
 from pipeline.checkpoint.folder import Checkpoint
@@ -63,6 +65,12 @@ TYPE_FALLBACK = Rule(
     "Compare its size and speed with gguf-q4_0 and gguf-q8_0, which need only a multiple of 32.",
 )
 RULES = [FALLBACK, THIN, RECOVERED, NOT_RECOVERED, REPAIRED, UNSMOOTHED, TYPE_FALLBACK]
+
+
+def windows_for_importance(length: int) -> int:
+    """How many calibration windows of that length hold all that an importance matrix reads."""
+    usable = length - length % min(AWQ_WINDOW, length)
+    return math.ceil(AWQ_WINDOWS * AWQ_WINDOW / usable)
 
 
 class Job(Record):

@@ -1,7 +1,6 @@
 """One artifact from one model. Importing this loads no torch."""
 
 import gc
-import math
 import tempfile
 import time
 from pathlib import Path
@@ -32,13 +31,12 @@ from pipeline.findings import describe, errors_in
 from pipeline.plan import SchemePlan, Setup, plan_for
 from pipeline.quantize import gguf_artifact
 from pipeline.quantize.job import (
-    AWQ_WINDOW,
-    AWQ_WINDOWS,
     FALLBACK,
     NOT_RECOVERED,
     THIN,
     Artifact,
     Job,
+    windows_for_importance,
 )
 from pipeline.quantize.recovery.step import is_recoverable, recover_into
 from pipeline.quantize.recovery.text import RecoveryText, learnable_general, recovery_text
@@ -218,8 +216,9 @@ def quantize(
     if job.is_gguf and (job.kv_scales or format == "native" or tp > 1):
         raise BadInput(f"--kv-scales, --format and --tp are for vLLM's schemes, not for {scheme}.")
     if job.is_gguf:  # so that no general text is sampled which the importance matrix won't read
-        enough = math.ceil(AWQ_WINDOWS * AWQ_WINDOW / settings.length)
-        settings = settings.model_copy(update={"samples": min(settings.samples, enough)})
+        length = min(settings.length, source.config.get("max_position_embeddings", 2048))
+        samples = min(settings.samples, windows_for_importance(length))
+        settings = settings.model_copy(update={"samples": samples, "length": length})
     if job.calibrates or not job.is_gguf:  # otherwise the converter's refusal comes first anyway
         require_quantizable(source, job)
     engine = LlamaCpp if job.is_gguf else DEFAULT_ENGINE

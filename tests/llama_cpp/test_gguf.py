@@ -12,6 +12,7 @@ from pipeline.checks import check
 from pipeline.engines.llama_cpp.conversion import tensor_map
 from pipeline.errors import BadInput
 from pipeline.quantize import quantize
+from pipeline.recipe import Calibration
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -55,13 +56,19 @@ def test_an_unknown_architecture_is_refused_before_any_work(llama, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_no_more_general_text_is_sampled_than_the_importance_matrix_reads(
-    gemma, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("context", "length", "tokens"),
+    [(4096, 2048, 32_768), (512, 2048, 32_768), (4096, 768, 49_152)],,
+)
+def test_as_much_general_text_is_sampled_as_fills_the_importance_matrix(
+    context, length, tokens, gemma, tmp_path, monkeypatch
 ):
     def stop(_model, tokens, *_):
         raise InterruptedError(tokens)
 
     monkeypatch.setattr("pipeline.quantize.step.sample_general_text", stop)
+    model = shutil.copytree(gemma[0], tmp_path / "model")
+    tiny.edit(model / "config.json", max_position_embeddings=context)
     with pytest.raises(InterruptedError) as asked:
-        quantize(gemma[0], "gguf-q4_k_m", tmp_path / "out")
-    assert 32_768 <= asked.value.args[0] < 34_000  # with no data, all of the text is general
+        quantize(model, "gguf-q4_k_m", tmp_path / "out", calibration=Calibration(length=length))
+    assert tokens <= asked.value.args[0] < tokens + 1000  # with no data, all of the text is general
