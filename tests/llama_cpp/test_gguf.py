@@ -58,7 +58,7 @@ def test_an_unknown_architecture_is_refused_before_any_work(llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("context", "length", "tokens"),
-    [(4096, 2048, 32_768), (512, 2048, 32_768), (4096, 768, 49_152)],,
+    [(4096, 2048, 32_768), (512, 2048, 32_768), (4096, 768, 49_152)],
 )
 def test_as_much_general_text_is_sampled_as_fills_the_importance_matrix(
     context, length, tokens, gemma, tmp_path, monkeypatch
