@@ -5,8 +5,7 @@
 answers  vLLM answers TRAIN's prompts. The other commands then train on those answers too.
 make     Makes the named starting artifacts side by side, and prints their KL.
 trials   Trains each named variant for --seconds, and prints its KL as soon as it is done.
-final    Quantizes and recovers one variant within --seconds, and scores it in vLLM on TEST,
-         beside bf16 and llm-compressor's own AWQ and GPTQ.
+recover  Quantizes and recovers each named variant within --seconds, into WORK/NAME-recovered.
 score    Prints the KL of the named folders in WORK, and scores them in vLLM beside bf16.
 
 A variant is a name in VARIANTS, or a starting artifact and settings, as in gptq,rank=128. WORK
@@ -17,7 +16,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import shutil
 import time
 import traceback
 from collections.abc import Iterable, Iterator
@@ -78,7 +76,6 @@ VARIANTS = {
     "low-rank-fast": "awq,integer_rate=3e-3",
     "no-own-answers": "awq,own_answers=0",
 }
-STOCK = ("stock-awq", "stock-gptq")
 WIKITEXT_TOKENS = 512
 SCORING_CACHE_BYTES = 6 * GIB
 
@@ -239,34 +236,19 @@ class Benchmark:
                 with failing_alone(name):
                     self._trial(name, variant, starts[variant.start])
 
-    def _recovered(self, variant: Variant) -> Artifact:
-        """Alone on the device. The time of quantizing counts, but not that of making the text."""
-        for name in ("plain", "recovered"):
-            shutil.rmtree(self.work / name, ignore_errors=True)
-        arguments = (self.model, self.windows, self.work, self.given.iterations)
-        plain = make_start(variant.start, *arguments, folder="plain")
-        text, left = self.text(variant.own_answers), self.given.seconds - plain.seconds
-        places = (self.model, self.work / "plain", plain)
-        out, seconds = self.work / "recovered", max(left, self.given.seconds / 4)
-        artifact = recover_into(*places, text, seconds, out, self.compute, variant.settings)
-        say("recovery", quantizing_seconds=plain.seconds, finding=artifact.findings[-1].message)
-        return artifact
-
-    def final(self) -> None:
-        recovered = self._recovered(variant_named((self.given.names or ["awq"])[0]))
-        folders = {"bf16": self.model}
-        with self.making(STOCK) as starts:
-            if recovered.recovery:
-                self.describe("recovered", recovered)
-                folders["recovered"] = self.work / "recovered"
-            for name, start in starts.items():
-                with failing_alone(name):
-                    self.describe(name, start.result())
-                    folders[name] = self.work / name
-        if self.teacher.device.type == "cuda":
-            del self.teacher
-            room(self.compute)
-        self._score(folders)
+    def recover(self) -> None:
+        """The time of quantizing counts, but not that of making the text."""
+        for name in self.given.names:
+            variant, out = variant_named(name), self.work / f"{name}-recovered"
+            arguments = (self.model, self.windows, self.work, self.given.iterations)
+            plain, text = make_start(variant.start, *arguments), self.text(variant.own_answers)
+            seconds = max(self.given.seconds - plain.seconds, self.given.seconds / 4)
+            places = (self.model, self.work / variant.start, plain)
+            with failing_alone(name):
+                done = recover_into(*places, text, seconds, out, self.compute, variant.settings)
+                say(name, quantizing_seconds=plain.seconds, finding=done.findings[-1].message)
+                if done.recovery:
+                    self.describe(out.name, done)
 
     def score(self) -> None:
         folders = {name: self.work / name for name in self.given.names}
@@ -313,7 +295,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("command", choices=("answers", "make", "trials", "final", "score"))
+    parser.add_argument("command", choices=("answers", "make", "trials", "recover", "score"))
     for argument in ("model", "train", "test", "wikitext", "work"):
         parser.add_argument(argument, type=Path)
     parser.add_argument("names", nargs="*", help=", ".join([*VARIANTS, *STARTS]))

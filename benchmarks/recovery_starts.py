@@ -77,10 +77,10 @@ def _changes(name: str, iterations: int) -> list[Any]:
 
 
 def make_start(
-    name: str, model: Path, windows: list[Tokens], work: Path, iterations: int, folder: str = ""
+    name: str, model: Path, windows: list[Tokens], work: Path, iterations: int
 ) -> Artifact:
     """The artifact in `work`, which is made unless it is there. Its `seconds` leave out imports."""
-    out = work / (folder or name)
+    out = work / name
     record = out / "artifact.json"
     with FileLock(f"{out}.lock"), ExitStack() as stack:
         if not record.exists():
