@@ -6,7 +6,7 @@ answers  vLLM answers TRAIN's prompts. The other commands then train on those an
 make     Makes the named starting artifacts side by side, and prints their KL.
 trials   Trains each named variant for --seconds, and prints its KL as soon as it is done.
 recover  Quantizes and recovers each named variant within --seconds, into WORK/NAME-recovered.
-score    Prints the KL of the named folders in WORK, and scores them in vLLM beside bf16.
+score    Scores the named folders of WORK in vLLM on TEST, beside bf16.
 
 A variant is a name in VARIANTS, or a starting artifact and settings, as in gptq,rank=128. WORK
 keeps the text and the artifacts, and several processes can share it. KL is exact, on TEST's rows.
@@ -251,18 +251,7 @@ class Benchmark:
                     self.describe(out.name, done)
 
     def score(self) -> None:
-        folders = {name: self.work / name for name in self.given.names}
-
-        def describe() -> None:
-            for name, folder in folders.items():
-                with failing_alone(name):
-                    say(name, **self.kl(place(load_model(folder, self.compute), self.compute)))
-
-        with ThreadPoolExecutor(1) as pool:  # while the servers start
-            pool.submit(describe)
-            self._score({"bf16": self.model} | folders)
-
-    def _score(self, folders: dict[str, Path]) -> None:
+        folders = {"bf16": self.model} | {name: self.work / name for name in self.given.names}
         context = context_length(Checkpoint(self.model).config)
         workload = Workload(concurrency=256, sampling={"temperature": 0, "max_tokens": 400})
         requests = build_requests(workload, self.test_rows, context)
