@@ -8,7 +8,7 @@ trials   Trains each named variant for --seconds, and prints its KL as soon as i
 recover  Quantizes and recovers each named variant within --seconds, into WORK/NAME-recovered.
 score    Scores the named folders of WORK in vLLM on TEST, beside bf16.
 
-A variant is a name in VARIANTS, or a starting artifact and settings, as in gptq,rank=128. WORK
+A variant is a starting artifact with any settings, as in gptq,norm_rate=0,own_answers=0. WORK
 keeps the text and the artifacts, and several processes can share it. KL is exact, on TEST's rows.
 """
 
@@ -68,14 +68,6 @@ from pipeline.recipe import Calibration, Evaluation, Quality, Workload
 from pipeline.runtime.hardware import GIB, this_machine
 from pipeline.runtime.subprocesses import TORCH_ENV
 
-VARIANTS = {
-    "scales": "awq,integer_rate=0,norm_rate=0",
-    "norms": "awq,integer_rate=0",
-    "low-rank-slow": "awq,integer_rate=3e-4",
-    "low-rank": "awq,integer_rate=1e-3",
-    "low-rank-fast": "awq,integer_rate=3e-3",
-    "no-own-answers": "awq,own_answers=0",
-}
 WIKITEXT_TOKENS = 512
 SCORING_CACHE_BYTES = 6 * GIB
 
@@ -88,9 +80,9 @@ class Variant:
 
 
 def variant_named(name: str) -> Variant:
-    start, *changes = VARIANTS.get(name, name).split(",")
+    start, *changes = name.split(",")
     if start not in STARTS:
-        raise SystemExit(f"{start} is none of {', '.join([*VARIANTS, *STARTS])}.")
+        raise SystemExit(f"{start} is none of {', '.join(STARTS)}.")
     given: dict[str, Any] = dict(change.split("=") for change in changes)
     own_answers = given.pop("own_answers", "1") != "0"
     return Variant(start, Settings(**given), own_answers)
@@ -219,9 +211,9 @@ class Benchmark:
         if on_gpu := torch.cuda.is_available():
             room(self.compute)
             torch.cuda.reset_peak_memory_stats()
-        plan = MemoryPlan(settings.batch_tokens, settings.rank, False)
+        plan = MemoryPlan(settings.batch_tokens, False)
         began = time.monotonic()
-        student = load_student(self.model, self.work / variant.start, plan, settings, self.compute)
+        student = load_student(self.work / variant.start, plan, settings, self.compute)
         loaded = time.monotonic() - began
         steps = train(student, batches, self.given.seconds, settings)
         figures = {"epochs": steps / len(batches), "loading_seconds": loaded}
@@ -230,7 +222,7 @@ class Benchmark:
         say(name, **self.kl(student.model), steps=steps, **figures)
 
     def trials(self) -> None:
-        variants = {name: variant_named(name) for name in self.given.names or VARIANTS}
+        variants = {name: variant_named(name) for name in self.given.names}
         with self.making(variant.start for variant in variants.values()) as starts:
             for name, variant in variants.items():
                 with failing_alone(name):
@@ -287,7 +279,7 @@ if __name__ == "__main__":
     parser.add_argument("command", choices=("answers", "make", "trials", "recover", "score"))
     for argument in ("model", "train", "test", "wikitext", "work"):
         parser.add_argument(argument, type=Path)
-    parser.add_argument("names", nargs="*", help=", ".join([*VARIANTS, *STARTS]))
+    parser.add_argument("names", nargs="*", help=", ".join(STARTS))
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--rows", type=int, default=128, help="of TEST, for the KL")
     parser.add_argument("--scored-rows", type=int, help="of TEST, for accuracy. Default: 2,000")

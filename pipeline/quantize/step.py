@@ -150,8 +150,8 @@ def _group_size(source: Checkpoint, job: Job, tp: int) -> int | None:
 
 def _recovery_seconds(scheme: str, recover: bool, budget_s: float | None) -> float:
     if recover and not is_recoverable(SCHEMES.get(scheme)):
-        able = " and ".join(name for name, layout in SCHEMES.items() if is_recoverable(layout))
-        raise BadInput(f"Recovery trains 4-bit integers, so it works for {able}, not for {scheme}.")
+        able = ", ".join(name for name, layout in SCHEMES.items() if is_recoverable(layout))
+        raise BadInput(f"Recovery is for 4-bit integer weights ({able}), and not for {scheme}.")
     if budget_s is not None and not recover:
         raise BadInput("A budget for recovery was given, but recovery is off. Add --recover.")
     given = {} if budget_s is None else {"budget_s": budget_s}

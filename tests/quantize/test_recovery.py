@@ -55,9 +55,9 @@ def text(merged, fine_tune):
 @pytest.mark.parametrize(
     "scheme, format, trained",
     [
-        ("awq", "compressed-tensors", {"weight_packed", "weight_scale"}),
-        ("awq", "native", {"qweight", "scales"}),
-        ("gptq", "native", {"qweight", "scales"}),
+        ("awq", "compressed-tensors", {"weight_scale"}),
+        ("awq", "native", {"scales"}),
+        ("gptq", "native", {"scales"}),
     ],
 )
 def test_recovery_lowers_the_kl_and_keeps_the_layout(
@@ -90,9 +90,9 @@ def test_recovery_lowers_the_kl_and_keeps_the_layout(
 @pytest.mark.parametrize(
     "family, dtype, plan",
     [
-        ("llama", torch.float16, MemoryPlan(256, 128, False)),
-        ("gemma2", torch.bfloat16, MemoryPlan(256, 8, True)),
-        ("mixtral", torch.bfloat16, MemoryPlan(256, 8, True)),
+        ("llama", torch.float16, MemoryPlan(256, False)),
+        ("gemma2", torch.bfloat16, MemoryPlan(256, True)),
+        ("mixtral", torch.bfloat16, MemoryPlan(256, True)),
     ],
 )
 def test_the_student_computes_with_what_is_stored(family, dtype, plan, tmp_path, monkeypatch):
@@ -100,16 +100,15 @@ def test_the_student_computes_with_what_is_stored(family, dtype, plan, tmp_path,
     model, before = tiny.make(tmp_path / "model", family, dtype=dtype), tmp_path / "plain"
     plain(model, before, "awq")
     monkeypatch.setattr("pipeline.checkpoint.loading.working_dtype", lambda *_: dtype)
-    settings = Settings(most_epochs=2, integer_rate=0.02)
-    student = load_student(model, before, plan, settings, Compute())
+    student = load_student(before, plan, BRIEF, Compute())
     torch.testing.assert_close(logits(student.model), logits(load_model(before, Compute())))
     offsets = {round(float((one.effect - one.first).mean())) for one in student.norms.values()}
     assert offsets == {1 if family == "gemma2" else 0}
 
-    targets = distil.teacher_targets(model, RANDOM_TEXT, AMPLE_S, Compute(), settings)
-    distil.train(student, targets.training, AMPLE_S, settings)
+    targets = distil.teacher_targets(model, RANDOM_TEXT, AMPLE_S, Compute(), BRIEF)
+    distil.train(student, targets.training, AMPLE_S, BRIEF)
     student.save(after := tmp_path / "recovered")
-    assert {"weight_packed", "weight_scale"} <= changed_parts(before, after)
+    assert "weight_scale" in changed_parts(before, after)
     torch.testing.assert_close(logits(student.model), logits(load_model(after, Compute())))
 
 
@@ -163,7 +162,7 @@ def test_the_command_never_trains_on_the_rows_that_judge(
 
 
 def test_recovery_refuses_what_it_cannot_do(llama, tmp_path):
-    with pytest.raises(BadInput, match="works for awq and gptq, not for fp8"):
+    with pytest.raises(BadInput, match=r"4-bit integer weights .*awq, gptq.*not for fp8"):
         quantize(llama, "fp8", tmp_path / "out", recover=True)
     with pytest.raises(BadInput, match="Add --recover"):
         quantize(llama, "awq", tmp_path / "out", recover_budget_s=10)
@@ -171,9 +170,8 @@ def test_recovery_refuses_what_it_cannot_do(llama, tmp_path):
 
 def test_a_seven_b_is_planned_to_fit_the_card(seven_b):
     model = skeleton(Checkpoint(seven_b()), False).to(torch.bfloat16)
-    settings = Settings()
-    small, large = (plan_memory(model, size * GIB, 6144, settings) for size in (21, 79))
+    small, large = (plan_memory(model, size * GIB, 6144) for size in (21, 79))
     assert small.checkpointing and small.batch_tokens >= 1024
     assert not large.checkpointing and large.batch_tokens >= 4096
     with pytest.raises(BadInput, match="larger GPU"):
-        plan_memory(model, 7 * GIB, 6144, settings)
+        plan_memory(model, 7 * GIB, 6144)

@@ -68,7 +68,7 @@ def teacher_targets(
         max(LEAST_BATCH_TOKENS, sum(map(len, text.training)) // LEAST_BATCHES),
     )
     free = room(compute) if on_gpu else host.free_memory() + teacher.get_memory_footprint()
-    plan = plan_memory(teacher, free, wanted, settings)
+    plan = plan_memory(teacher, free, wanted)
     logits_bytes = 4 * plan.batch_tokens * len(teacher.get_input_embeddings().weight)
     teacher = place(teacher, compute, reserve=logits_bytes)
     written = _written_answers(teacher, source, text, settings.writing_share * seconds, compute)
@@ -94,7 +94,7 @@ def distil(
     targets = teacher_targets(source, text, seconds, compute, settings)
     if device_for(compute).type == "cuda":
         room(compute)  # frees what the teacher held
-    student = load_student(source, folder, targets.plan, settings, compute)
+    student = load_student(folder, targets.plan, settings, compute)
     loaded, before = time.monotonic(), held_out_kl(student, targets.held_out)
     reserve = time.monotonic() - loaded + student.files.weights_bytes / SAVED_BYTES_PER_S
     # Loading a large model from a slow disk must not leave the training without time.

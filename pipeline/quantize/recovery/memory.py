@@ -7,7 +7,6 @@ import torch
 from pipeline.checkpoint.config import Config
 from pipeline.checkpoint.loading import Model, decoder_layers
 from pipeline.errors import BadInput
-from pipeline.quantize.recovery.settings import Settings
 from pipeline.runtime.hardware import GIB
 
 LEAST_BATCH_TOKENS = 256
@@ -18,11 +17,10 @@ SMALLEST_GROUP = 32
 @dataclass(frozen=True)
 class MemoryPlan:
     batch_tokens: int
-    rank: int  # of the integers' update
     checkpointing: bool  # each layer's activations are computed again for the backward pass
 
 
-def plan_memory(model: Model, free: int, batch_tokens: int, settings: Settings) -> MemoryPlan:
+def plan_memory(model: Model, free: int, batch_tokens: int) -> MemoryPlan:
     """The quickest way to train in `free` bytes. `model` has the student's shapes."""
     config, layers, item = (
         Config(model.config.to_dict()),
@@ -36,27 +34,23 @@ def plan_memory(model: Model, free: int, batch_tokens: int, settings: Settings) 
     experts = config.get("num_experts_per_tok", 0)
     expert_width = config.get("moe_intermediate_size", 0) or 4 * hidden
 
-    # A weight that is trained takes one byte. Fused experts and embeddings stay as they are.
+    # A 4-bit weight takes one byte. Fused experts and embeddings stay as they are.
     resident = model.get_memory_footprint() - (item - 1) * weights
     resident += TRAINED_BYTES * weights // SMALLEST_GROUP
     scratch = 16 * max(shape.numel() for shape in shapes) + min(GIB, 16 * batch_tokens * vocabulary)
     layer_per_token = item * (16 * hidden + 4 * widest + experts * (4 * expert_width + 3 * hidden))
 
-    def spare_tokens(rank: int, checkpointing: bool) -> int:
-        updates = rank * sum(map(sum, shapes))
+    def spare_tokens(checkpointing: bool) -> int:
         live_layers = 2 if checkpointing else len(layers)
         unpacked = (item + 1) * weights * live_layers // len(layers)
         per_token = live_layers * layer_per_token + item * (len(layers) * hidden + 3 * vocabulary)
-        left = 0.9 * free - resident - scratch - TRAINED_BYTES * updates - unpacked
+        left = 0.9 * free - resident - scratch - unpacked
         return int(left // per_token)
 
-    lowest = max(1, settings.rank // 4)
-    for rank in (settings.rank, lowest):
-        for checkpointing in (False, True):
-            if (tokens := spare_tokens(rank, checkpointing)) >= 2 * batch_tokens // 3:
-                return MemoryPlan(min(tokens, batch_tokens), rank, checkpointing)
-    if (tokens := spare_tokens(lowest, True)) >= LEAST_BATCH_TOKENS:
-        return MemoryPlan(tokens, lowest, True)
+    if (tokens := spare_tokens(False)) >= 2 * batch_tokens // 3:
+        return MemoryPlan(min(tokens, batch_tokens), checkpointing=False)
+    if (tokens := spare_tokens(True)) >= LEAST_BATCH_TOKENS:
+        return MemoryPlan(min(tokens, batch_tokens), checkpointing=True)
     raise BadInput(
         f"Recovery doesn't fit in the {free / GIB:.1f} GiB that are free: it needs "
         f"{(resident + scratch) / GIB:.1f} GiB for this model's weights, and more for a batch. "

@@ -8,9 +8,6 @@ class Settings(Record):
 
     scale_rate: float = 3e-3  # for the logarithm of each group's scale
     norm_rate: float = 1e-3  # relative to each weight of a norm
-    integer_rate: float = 5e-4  # in steps of the 4-bit grid
-    integer_share: float = 0.75  # of the training; after it the rest adapts to the final integers
-    rank: int = 128  # of the integers' update
 
     prompt_weight: float = 0.2  # in the loss, where a token of an answer has 1
     general_weight: float = 0.5

@@ -15,7 +15,7 @@ from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint, copy_into
 from pipeline.checkpoint.layout import TOWER, Layout, quantized_layers, read_layout
 from pipeline.checkpoint.loading import Model, decoder_layers, device_for, load_model, runtime_names
-from pipeline.checkpoint.packing import Quantized, native_parts, pack, read_layer
+from pipeline.checkpoint.packing import Quantized, read_layer
 from pipeline.errors import BadInput
 from pipeline.quantize.recovery.memory import MemoryPlan
 from pipeline.quantize.recovery.settings import Settings
@@ -48,17 +48,12 @@ class Student:
             values.write(slots[name], tensor.contiguous().cpu())
 
         for module, matrix in self.matrices.items():
-            for part, tensor in _trained_parts(matrix.stored(), self.layout).items():
-                overwrite(f"{module}.{part}", tensor)
+            if self.layout.container == "compressed-tensors":
+                overwrite(f"{module}.weight_scale", matrix.stored_scales())
+            else:
+                overwrite(f"{module}.scales", matrix.stored_scales().T)
         for name, norm in self.norms.items():
             overwrite(name, norm.stored())
-
-
-def _trained_parts(layer: Quantized, layout: Layout) -> dict[str, Tensor]:
-    if layout.container == "compressed-tensors":
-        return {"weight_packed": pack(layer.values, layout.bits), "weight_scale": layer.scales}
-    parts = native_parts(layer, layout)
-    return {name: parts[name] for name in ("qweight", "scales")}
 
 
 def _has_plain_groups(layer: Quantized, layout: Layout) -> bool:
@@ -78,22 +73,18 @@ def _norm_offset(module: nn.Module) -> float | None:
     return 0.0 if torch.equal(zeroed(probe), zeroed(-probe)) else 1.0
 
 
-def load_student(
-    source: Path, artifact: Path, plan: MemoryPlan, settings: Settings, compute: Compute
-) -> Student:
+def load_student(artifact: Path, plan: MemoryPlan, settings: Settings, compute: Compute) -> Student:
     """What transformers rearranges as it loads, such as fused experts, is left as it is."""
     files, device = Checkpoint(artifact), device_for(compute)
-    layout, originals = read_layout(files.config), Checkpoint(source).tensors
+    layout = read_layout(files.config)
     assert layout
     model, layers = load_model(artifact, compute), quantized_layers(files.tensors)
     modules = {f"{name}.weight": module for name, module in model.named_modules()}
     names = runtime_names(model, [*files.tensors, *(f"{module}.weight" for module in layers)])
-    unquantized = {new: originals[old] for old, new in runtime_names(model, [*originals]).items()}
     student, dtype = Student(model, files, layout, {}, {}), model.dtype
-    torch.manual_seed(0)
 
     for stored, parts in layers.items():
-        if not isinstance(linear := modules.get(name := names[f"{stored}.weight"]), nn.Linear):
+        if not isinstance(linear := modules.get(names[f"{stored}.weight"]), nn.Linear):
             continue
         read = {part: values.read(files.tensors[f"{stored}.{part}"]).to(device) for part in parts}
         layer = read_layer(read, layout)
@@ -103,10 +94,6 @@ def load_student(
         loaded = linear.weight[SAMPLED_ROWS].to(device)
         if not torch.allclose(matrix(loaded)[SAMPLED_ROWS], loaded, rtol=0.02, atol=1e-6):
             continue
-        if settings.integer_rate:
-            slot = unquantized.get(name)
-            is_usable = slot is not None and slot.shape == linear.weight.shape
-            matrix.free_integers(values.read(slot) if slot and is_usable else None, plan.rank)
         linear.weight = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
         register_parametrization(linear, "weight", matrix, unsafe=True)
         student.matrices[stored] = matrix

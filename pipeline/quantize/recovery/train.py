@@ -56,18 +56,12 @@ def _epochs(batches: Sequence[Batch]) -> Iterator[Batch]:
 
 
 def _parameter_groups(student: Student, settings: Settings) -> list[dict[str, object]]:
-    """Each with its peak rate, and the share of the training after which that has fallen to 0."""
-    matrices = student.matrices.values()
+    """Each with its peak rate."""
     groups = [
-        ([one.log_factors for one in matrices], settings.scale_rate, 1.0),
-        ([one.changes for one in student.norms.values()], settings.norm_rate, 1.0),
-        (
-            [p for one in matrices for p in one.updates],
-            settings.integer_rate,
-            settings.integer_share,
-        ),
+        ([one.log_factors for one in student.matrices.values()], settings.scale_rate),
+        ([one.changes for one in student.norms.values()], settings.norm_rate),
     ]
-    return [{"params": own, "peak": peak, "end": end} for own, peak, end in groups if own]
+    return [{"params": own, "peak": peak} for own, peak in groups if own]
 
 
 def train(student: Student, batches: Sequence[Batch], seconds: float, settings: Settings) -> int:
@@ -76,7 +70,7 @@ def train(student: Student, batches: Sequence[Batch], seconds: float, settings: 
     optimizer = torch.optim.AdamW(
         _parameter_groups(student, settings),
         betas=(0.9, 0.95),
-        eps=1e-12,  # a gradient for one step of the grid is far below the usual 1e-8
+        eps=1e-12,  # the gradient of one group's scale can be below the usual 1e-8
         weight_decay=0.0,
         fused=True,
     )
@@ -90,18 +84,12 @@ def train(student: Student, batches: Sequence[Batch], seconds: float, settings: 
         spent = max((time.monotonic() - started) / seconds, steps / most_steps)
         if spent >= 1 and steps >= LEAST_STEPS:
             break
-        if spent >= settings.integer_share:
-            for matrix in student.matrices.values():
-                matrix.fix_integers()
         steps += 1
         for group in optimizer.param_groups:
-            left = max(0.01, 1 - spent / group["end"])
-            group["lr"] = group["peak"] * min(steps / WARM_UP_STEPS, left)
+            group["lr"] = group["peak"] * min(steps / WARM_UP_STEPS, max(0.01, 1 - spent))
         _backward(student, batch.to(device), scaler.scale(weights))
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
         progress.advance(f"step {steps}, percent", round(100 * min(spent, 1)), 100)
-    for matrix in student.matrices.values():
-        matrix.fix_integers()
     return steps
