@@ -168,7 +168,7 @@ class Benchmark:
         """Each start in a process of its own, so that a crash takes no other with it."""
         context = multiprocessing.get_context("spawn")
         pools = {name: ProcessPoolExecutor(1, context) for name in starts}
-        arguments = (self.model, self.windows, self.work, self.given.iterations)
+        arguments = (self.model, self.windows, self.work)
         futures = {name: pool.submit(make_start, name, *arguments) for name, pool in pools.items()}
         try:
             yield futures
@@ -232,7 +232,7 @@ class Benchmark:
         """The time of quantizing counts, but not that of making the text."""
         for name in self.given.names:
             variant, out = variant_named(name), self.work / f"{name}-recovered"
-            arguments = (self.model, self.windows, self.work, self.given.iterations)
+            arguments = (self.model, self.windows, self.work)
             plain, text = make_start(variant.start, *arguments), self.text(variant.own_answers)
             seconds = max(self.given.seconds - plain.seconds, self.given.seconds / 4)
             places = (self.model, self.work / variant.start, plain)
@@ -285,7 +285,6 @@ if __name__ == "__main__":
     parser.add_argument("--scored-rows", type=int, help="of TEST, for accuracy. Default: 2,000")
     parser.add_argument("--samples", type=int, default=128, help="calibration windows")
     parser.add_argument("--length", type=int, default=2048, help="tokens in each")
-    parser.add_argument("--iterations", type=int, default=200, help="AutoRound's, for each layer")
     parser.add_argument("--bf16", action="store_true", help="train in 16 bits on a CPU too")
     options = parser.parse_args()
     if options.bf16:

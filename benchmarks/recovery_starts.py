@@ -27,8 +27,8 @@ STARTS = {
     "awq-hessian": Job(scheme="awq"),  # AWQ's smoothing, and then GPTQ's rounding
     "awq-hessian-mse": Job(scheme="awq"),
     "awq-down16": Job(scheme="awq"),  # down_proj keeps 16 bits, the most that 8 could gain
-    "autoround": Job(scheme="gptq", fast=False),
-    "autoround-g64": Job(scheme="gptq", group_size=64, fast=False),
+    "autoround": Job(scheme="autoround"),
+    "autoround-g64": Job(scheme="autoround", group_size=64),
     "gptq-g64": Job(scheme="gptq", group_size=64),
     "nvfp4": Job(scheme="nvfp4"),
     "stock-awq": Job(scheme="awq", fast=False),
@@ -36,7 +36,7 @@ STARTS = {
 }
 
 
-def _changes(name: str, iterations: int) -> list[Any]:
+def _changes(name: str) -> list[Any]:
     from pipeline.quantize import compress, modifiers
 
     plain_group, plain_modifiers = modifiers._group, modifiers.modifiers
@@ -44,13 +44,6 @@ def _changes(name: str, iterations: int) -> list[Any]:
     def searched_group(layout: Layout) -> dict[str, Any]:
         group = plain_group(layout)
         return group | {"weights": group["weights"] | {"observer": "memoryless_mse"}}
-
-    def autoround(_model: object, _wiring: object, job: Job, *_: Any, **__: Any) -> list[Any]:
-        from llmcompressor.modifiers.autoround import AutoRoundModifier
-
-        groups = {"group_0": plain_group(job.layout)}
-        options = {"iters": iterations, "enable_torch_compile": False, "ignore": ["lm_head"]}
-        return [AutoRoundModifier(config_groups=groups, **options)]
 
     def without_down(model: Any, wiring: Any, *rest: Any, **options: Any) -> list[Any]:
         pairs = [pair for pair in wiring.pairs if "down_proj" not in pair.readers[0]]
@@ -66,7 +59,6 @@ def _changes(name: str, iterations: int) -> list[Any]:
         "asymmetric": [patch.dict(SCHEMES, gptq=replace(SCHEMES["gptq"], symmetric=False))],
         "mse": [patch.object(modifiers, "_group", searched_group)],
         "down16": [patch.object(compress, "modifiers", without_down)],
-        "autoround": [patch.object(compress, "modifiers", autoround)],
         "hessian": [
             patch.object(compress, "modifiers", smoothed_gptq),
             patch.object(Job, "uses_gptq", True),
@@ -76,9 +68,7 @@ def _changes(name: str, iterations: int) -> list[Any]:
     return [change for word in name.split("-") for change in changes.get(word, ())]
 
 
-def make_start(
-    name: str, model: Path, windows: list[Tokens], work: Path, iterations: int
-) -> Artifact:
+def make_start(name: str, model: Path, windows: list[Tokens], work: Path) -> Artifact:
     """The artifact in `work`, which is made unless it is there. Its `seconds` leave out imports."""
     out = work / name
     record = out / "artifact.json"
@@ -86,7 +76,7 @@ def make_start(
         if not record.exists():
             stack.enter_context(redirect_stdout(sys.stderr))  # llm-compressor logs to stdout
             shutil.rmtree(out, ignore_errors=True)
-            for change in _changes(name, iterations):
+            for change in _changes(name):
                 stack.enter_context(change)
             artifact = quantize_into(model, STARTS[name], windows, out, Compute())
             record.write_text(artifact.model_dump_json(), encoding="utf-8")

@@ -14,6 +14,11 @@ NOT_QUANTIZED = {
     "to load this family in that form"
 }
 
+NO_AUTOROUND = {
+    "gemma4_text": "AutoRound runs each layer alone, without the per-layer inputs and shared keys "
+    "that Gemma 4's layers take. Use gptq"
+}
+
 NO_NVFP4_WITH_SHARED_KV = (
     "its layers that reuse another's KV cache store no k_proj or v_proj, and vLLM 0.26 would take "
     "their global scale from uninitialized memory. Use gptq or fp8"

@@ -70,6 +70,7 @@ SCHEMES = {
     "awq": Layout(symmetric=False, group_size=128),
     "gptq": Layout(group_size=128),
     "gptq8": Layout(bits=8, group_size=128),
+    "autoround": Layout(group_size=128),
     "nvfp4": Layout(
         number="float", scales="tensor_group", group_size=NVFP4_GROUP, activations="tensor_group"
     ),
@@ -83,7 +84,9 @@ def layout_for(scheme: str, format: str) -> Layout:
         return layout
     if scheme == "fp8":
         return replace(layout, container="fp8", scales="tensor")
-    return replace(layout, container="fp8" if layout.number == "float" else scheme.rstrip("8"))
+    if layout.number == "float":
+        return replace(layout, container="fp8")
+    return replace(layout, container="awq" if scheme == "awq" else "gptq")
 
 
 def scheme_of(layout: Layout) -> str:

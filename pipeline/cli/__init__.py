@@ -78,5 +78,6 @@ def main() -> None:
         os.environ.setdefault(name, "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("LLM_COMPRESSOR_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("AR_LOG_LEVEL", "ERROR")  # AutoRound's
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="tuneship")

@@ -119,7 +119,8 @@ def quantize(
     scheme: Annotated[
         str,
         Option(
-            help="awq, gptq, gptq8, nvfp4, fp8, fp8-static, fp8-block or int8. For llama.cpp, "
+            help="awq, gptq, gptq8, autoround, nvfp4, fp8, fp8-static, fp8-block or int8. "
+            "For llama.cpp, "
             "gguf- and one of bf16, f16, q8_0, q6_k, q5_k_m, q4_k_m, q4_0, iq4_xs and q3_k_m."
         ),
     ],
@@ -135,7 +136,7 @@ def quantize(
     ] = None,
     group_size: Annotated[
         int | None,
-        Option(help="32, 64 or 128, for awq, gptq and gptq8. Default: the largest that fits."),
+        Option(help="32, 64 or 128, for grouped integers. Default: the largest that fits."),
     ] = None,
     kv_scales: Annotated[
         bool, Option("--kv-scales", help="Calibrate scales for an FP8 KV cache.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from pipeline.checkpoint.config import Config
+from pipeline.checkpoint.families import NO_AUTOROUND
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.gguf_file import GGUF_SCHEMES
 from pipeline.checkpoint.layout import (
@@ -60,6 +61,9 @@ def plan_for(
             if name in GGUF_SCHEMES and not _may_serve_gguf(engine):
                 why = f"{name} is for llama.cpp, and not for {engine.title}. Add it to engines."
                 candidates.append(SchemePlan(scheme=name, runs=False, reason=why))
+                continue
+            if name == "autoround" and (cause := NO_AUTOROUND.get(config.family)):
+                candidates.append(SchemePlan(scheme=name, runs=False, reason=f"{cause}."))
                 continue
             layout = layout_for(name, format) if name in SCHEMES else None
             if layout and layout.scales == "group" and setup.group_size:

@@ -153,18 +153,18 @@ def compress(
     # Short of room, the weights leave the GPU first, and then the activations.
     roomy = free >= calibration_bytes(source, job, tokens) + VISITING_SHARE * source.weights_bytes
     options: dict[str, Any] = {}
-    if job.fast and free >= resident_bytes(source, job, tokens):
+    if job.is_tuned_for_speed and free >= resident_bytes(source, job, tokens):
         model.to(device)
-    if job.fast and roomy:
+    if job.is_tuned_for_speed and roomy:
         options["sequential_offload_device"] = str(device)
     if text:
         budget = BATCH_TOKENS if roomy else SMALL_BATCH_TOKENS
-        size = max(1, budget // len(text[0])) if job.fast else 1
+        size = max(1, budget // len(text[0])) if job.is_tuned_for_speed else 1
         rows: Any = [{"input_ids": torch.tensor(window)} for window in text]
         options["dataset"] = DataLoader(rows, batch_size=size)
         options["pipeline"] = "sequential"
         # Only GPTQ changes a layer's outputs while it calibrates, so only it needs a second pass.
-        options["propagate_error"] = not job.fast or job.uses_gptq
+        options["propagate_error"] = not job.is_tuned_for_speed or job.uses_gptq
         _show_progress(model)
         if source.config.get("num_kv_shared_layers"):
             _carry_shared_kv(model, len(options["dataset"]))
@@ -174,7 +174,7 @@ def compress(
             stack.enter_context(_global_scales_shared())
         if not on_gpu:  # its AWQ pins memory, which fails without an accelerator
             stack.enter_context(patch.object(IntermediatesCache, "pin_memory"))
-        elif job.fast:
+        elif job.is_tuned_for_speed:
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")  # TF32
             if torch.cuda.get_device_capability(device) >= (8, 0):

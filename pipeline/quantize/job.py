@@ -108,6 +108,11 @@ class Job(Record):
     def uses_gptq(self) -> bool:
         return self.scheme in ("gptq", "gptq8", "int8", "nvfp4")
 
+    @property
+    def is_tuned_for_speed(self) -> bool:
+        """AutoRound makes its own batches, and keeps its activations in main memory."""
+        return self.fast and self.scheme != "autoround"
+
     def text(self, windows: list[Tokens]) -> list[Tokens]:
         """The part of the calibration windows that this scheme reads."""
         if not self.calibrates:
@@ -154,6 +159,8 @@ def calibration_bytes(model: Checkpoint, job: Job, tokens: int) -> int:
     )
     activations = 2 * tokens * (3 * hidden + 2 * widest * (job.scheme == "awq"))
     batch = 16 * min(tokens, BATCH_TOKENS) * widest
+    if job.scheme == "autoround":  # the activations stay in main memory, and a batch has gradients
+        activations, batch = 0, 4 * batch
     hessians = (
         4 * (5 * widest**2 + experts + 8 * hidden * widest) * (job.scheme not in ("awq", "fp8"))
     )

@@ -27,6 +27,7 @@ KV_SCALES = {
     "dynamic": False,
 }
 SMOOTHING = 0.8
+AUTOROUND_ITERATIONS = 200  # for each layer
 
 
 def storable_scales(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -85,12 +86,23 @@ def _outside_layers(model: Model) -> list[str]:
     ]
 
 
+def _autoround(settings: dict[str, Any], offloaded: bool) -> Any:
+    from llmcompressor.modifiers.autoround import AutoRoundModifier
+
+    batch = 2 if offloaded else 8
+    return AutoRoundModifier(
+        **settings, iters=AUTOROUND_ITERATIONS, batch_size=batch, enable_torch_compile=False
+    )
+
+
 def modifiers(model: Model, wiring: Wiring, job: Job, damping: float, offloaded: bool) -> list[Any]:
     settings = {
         "config_groups": {"group_0": _group(job.layout)},
         "ignore": [*LEFT_ALONE, *_outside_layers(model), *wiring.unreached],
         "kv_cache_scheme": KV_SCALES if job.has_kv_scales else None,
     }
+    if job.scheme == "autoround":
+        return [_autoround(settings, offloaded)]
     if not job.uses_gptq and not (job.scheme == "awq" and wiring.pairs):
         return [QuantizationModifier(**settings)]
     if job.scheme == "awq":

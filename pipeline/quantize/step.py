@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from pipeline.checkpoint.compute import Compute
-from pipeline.checkpoint.families import NO_NVFP4_WITH_SHARED_KV, NOT_QUANTIZED
+from pipeline.checkpoint.families import NO_AUTOROUND, NO_NVFP4_WITH_SHARED_KV, NOT_QUANTIZED
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.gguf_file import GGUF_SCHEMES, GGUF_UNQUANTIZED
 from pipeline.checkpoint.layout import SCHEMES
@@ -72,6 +72,8 @@ def require_quantizable(source: Checkpoint, job: Job) -> None:
         )
     if job.layout.is_nvfp4 and source.config.get("num_kv_shared_layers"):
         raise BadInput(f"This model can't be quantized as nvfp4: {NO_NVFP4_WITH_SHARED_KV}.")
+    if job.scheme == "autoround" and (cause := NO_AUTOROUND.get(source.config.family)):
+        raise BadInput(f"This model can't be quantized as autoround: {cause}.")
     if job.has_kv_scales and source.config.family == "gemma4_text":
         raise BadInput(
             "llm-compressor can't calibrate KV cache scales for Gemma 4, whose layers differ in "

@@ -56,9 +56,9 @@ def _sampling(given: dict[str, float]) -> dict[str, float]:
 Sampling = Annotated[dict[str, int | float], AfterValidator(_sampling)]
 Share = Annotated[float, Field(ge=0, le=1)]
 SchemeName = Literal[
-    "bf16", "fp8", "fp8-static", "fp8-block", "int8", "awq", "gptq", "gptq8", "nvfp4",
-    "gguf-bf16", "gguf-f16", "gguf-q8_0", "gguf-q6_k", "gguf-q5_k_m", "gguf-q4_k_m", "gguf-q4_0",
-    "gguf-iq4_xs", "gguf-q3_k_m",
+    "bf16", "fp8", "fp8-static", "fp8-block", "int8", "awq", "gptq", "gptq8", "autoround",
+    "nvfp4", "gguf-bf16", "gguf-f16", "gguf-q8_0", "gguf-q6_k", "gguf-q5_k_m", "gguf-q4_k_m",
+    "gguf-q4_0", "gguf-iq4_xs", "gguf-q3_k_m",
 ]  # fmt: skip
 Format = Literal["compressed-tensors", "native"]
 
@@ -118,8 +118,8 @@ class Calibration(Section):
     general_data: str | None = None
     """A file or hub data set of general text. By default, the base model writes it."""
     group_size: Annotated[Literal[32, 64, 128] | None, BeforeValidator(whole_number)] = None
-    """How many weights share one scale in `awq`, `gptq` and `gptq8`. Smaller groups drift less and
-    take more bytes. Default: the largest that fits the model."""
+    """How many weights share one scale in `awq`, `gptq`, `gptq8` and `autoround`. Smaller
+    groups drift less and take more bytes. Default: the largest that fits the model."""
     kv_scales: bool = False
     """Whether to calibrate scales for an FP8 KV cache. vLLM then uses such a cache by default."""
     seed: int = 0

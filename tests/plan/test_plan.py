@@ -42,7 +42,12 @@ def in_groups_of(size, model, format="compressed-tensors"):
 
 def test_a_chosen_group_size_changes_only_the_grouped_schemes(seven_b):
     usual, small = in_groups_of(None, seven_b()), in_groups_of(32, seven_b())
-    assert {name for name in usual if usual[name] != small[name]} == {"awq", "gptq", "gptq8"}
+    assert {name for name in usual if usual[name] != small[name]} == {
+        "awq",
+        "gptq",
+        "gptq8",
+        "autoround",
+    }
     assert small["awq"].group_size == 32 and small["awq"].weights_bytes > usual["awq"].weights_bytes
     assert small["awq"].kernel != usual["awq"].kernel == "MacheteLinearKernel"
 

@@ -15,12 +15,14 @@ from pipeline.checkpoint.loading import load_model
 from pipeline.checks import check
 from pipeline.errors import BadInput
 from pipeline.evaluate.logits import compare
+from pipeline.plan import Setup, plan_for
 from pipeline.quantize import Job, quantize, quantize_into
 from pipeline.quantize.compress import _load
 from pipeline.quantize.export import restore_layers
 from pipeline.quantize.modifiers import storable_scales
 from pipeline.quantize.wiring import read_wiring
 from pipeline.recipe import Calibration
+from pipeline.runtime.hardware import device_named
 from tests import families, tiny
 
 TOKENS = torch.randint(4, 370, (2, 32), generator=torch.Generator().manual_seed(0))
@@ -82,6 +84,28 @@ def test_each_family_in_each_scheme(family, scheme, source, tmp_path):
     if scheme in ("fp8-static", "gptq", "nvfp4"):
         report = check(tmp_path, base=source(family))
         assert report.passed, report.findings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name in MAIN if name != "gemma4"])
+def test_autoround_learns_in_each_family(family, tmp_path, monkeypatch):
+    # It leaves a matrix in 16 bits unless 32 divides its sides, as it does in a real DeepSeek.
+    sizes = {"qk_rope_head_dim": 32} if family == "deepseek_v3" else {}
+    model, errors = families.make(tmp_path / "model", family, **sizes), []
+    for iterations in (1, 12):  # the first one only rounds to the nearest value
+        monkeypatch.setattr("pipeline.quantize.modifiers.AUTOROUND_ITERATIONS", iterations)
+        out = tmp_path / str(iterations)
+        quantize_into(model, Job(scheme="autoround"), TOKENS.tolist(), out, Compute())
+        errors.append(error(*(logits(load_model(one, Compute())) for one in (model, out))))
+    assert 0 < errors[1] < 0.9 * errors[0] and check(out, base=model).passed, errors
+
+
+def test_autoround_is_refused_for_gemma4(source, tmp_path):
+    with pytest.raises(BadInput, match="runs each layer alone"):
+        quantize(source("gemma4"), "autoround", tmp_path / "out")
+    setup = Setup(device_named("H100"), "0.26.0")
+    (planned,) = plan_for(Checkpoint(source("gemma4")).config, setup, ["autoround"]).candidates
+    assert planned.runs is False and "runs each layer alone" in planned.reason
 
 
 @pytest.mark.parametrize("family", [*MAIN, *VARIANTS])

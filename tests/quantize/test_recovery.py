@@ -57,12 +57,13 @@ def text(merged, fine_tune):
     [
         ("awq", "compressed-tensors", {"weight_scale"}),
         ("awq", "native", {"scales"}),
-        ("gptq", "native", {"scales"}),
+        ("autoround", "native", {"scales"}),  # in GPTQ's format, and with negative scales
     ],
 )
 def test_recovery_lowers_the_kl_and_keeps_the_layout(
-    scheme, format, trained, merged, text, tmp_path
+    scheme, format, trained, merged, text, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("pipeline.quantize.modifiers.AUTOROUND_ITERATIONS", 2)
     before, after = tmp_path / "plain", tmp_path / "recovered"
     artifact = plain(merged, before, scheme, format)
     recovery = recover_into(

@@ -35,7 +35,8 @@ def error(model, artifact):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_scheme_in_both_formats(scheme, tmp_path):
+def test_each_scheme_in_both_formats(scheme, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.quantize.modifiers.AUTOROUND_ITERATIONS", 10)
     model = tiny.make(tmp_path / "model", dtype=torch.bfloat16, num_key_value_heads=4)
     usual = quantized(model, tmp_path / "usual", scheme)
     native = quantized(model, tmp_path / "native", scheme, format="native")
