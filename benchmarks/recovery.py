@@ -31,7 +31,6 @@ from filelock import FileLock
 from benchmarks.recovery_starts import STARTS, make_start
 from benchmarks.servers import started
 from pipeline.bench.requests import build_requests
-from pipeline.checkpoint import loading
 from pipeline.checkpoint.compute import Compute
 from pipeline.checkpoint.folder import Checkpoint
 from pipeline.checkpoint.loading import Model, load_model, place, room
@@ -285,9 +284,6 @@ if __name__ == "__main__":
     parser.add_argument("--scored-rows", type=int, help="of TEST, for accuracy. Default: 2,000")
     parser.add_argument("--samples", type=int, default=128, help="calibration windows")
     parser.add_argument("--length", type=int, default=2048, help="tokens in each")
-    parser.add_argument("--bf16", action="store_true", help="train in 16 bits on a CPU too")
     options = parser.parse_args()
-    if options.bf16:
-        loading.working_dtype = lambda checkpoint, _: loading.stored_dtype(checkpoint)
     os.environ.update(TORCH_ENV)
     getattr(Benchmark(options), options.command)()
