@@ -95,8 +95,9 @@ class Job(Record):
 
     @property
     def has_kv_scales(self) -> bool:
-        """The awq and gptq formats have no place for them."""
-        return self.kv_scales and self.layout.container not in ("awq", "gptq")
+        """The awq and gptq formats have no place for them, and AutoRound calibrates none."""
+        is_wanted = self.kv_scales and self.scheme != "autoround"
+        return is_wanted and self.layout.container not in ("awq", "gptq")
 
     @property
     def calibrates(self) -> bool:

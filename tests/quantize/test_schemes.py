@@ -67,6 +67,12 @@ def test_kv_scales_are_calibrated(merged, tmp_path):
     assert Checkpoint(artifact).config.get("quantization_config")["kv_cache_scheme"]
 
 
+def test_autoround_declares_no_kv_scales_since_it_calibrates_none(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.quantize.modifiers.AUTOROUND_ITERATIONS", 1)
+    artifact = quantized(llama, tmp_path / "out", "autoround", kv_scales=True)
+    assert not Checkpoint(artifact).config.get("quantization_config").get("kv_cache_scheme")
+
+
 @pytest.mark.parametrize("format", ["compressed-tensors", "native"])
 def test_repair_keeps_a_layer_and_drifts_less(format, llama, tmp_path):
     job, plain, mended = Job(scheme="gptq", format=format), tmp_path / "plain", tmp_path / "mended"
