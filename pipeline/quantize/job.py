@@ -64,7 +64,23 @@ TYPE_FALLBACK = Rule(
     "other types, mostly larger ones, so the file is not what the scheme's name says.",
     "Compare its size and speed with gguf-q4_0 and gguf-q8_0, which need only a multiple of 32.",
 )
-RULES = [FALLBACK, THIN, RECOVERED, NOT_RECOVERED, REPAIRED, UNSMOOTHED, TYPE_FALLBACK]
+NO_KV_SCALES = Rule(
+    "kv-scales-left-out",
+    "warning",
+    "Scales for an FP8 KV cache were asked for, and this artifact has none. The native AWQ and "
+    "GPTQ layouts have no place for them, and AutoRound calibrates none.",
+    "Use the compressed-tensors format, with any scheme but autoround.",
+)
+RULES = [
+    FALLBACK,
+    THIN,
+    RECOVERED,
+    NOT_RECOVERED,
+    REPAIRED,
+    UNSMOOTHED,
+    TYPE_FALLBACK,
+    NO_KV_SCALES,
+]
 
 
 def windows_for_importance(length: int) -> int:
@@ -95,7 +111,7 @@ class Job(Record):
 
     @property
     def has_kv_scales(self) -> bool:
-        """The awq and gptq formats have no place for them, and AutoRound calibrates none."""
+        """NO_KV_SCALES says why some artifacts can't."""
         is_wanted = self.kv_scales and self.scheme != "autoround"
         return is_wanted and self.layout.container not in ("awq", "gptq")
 

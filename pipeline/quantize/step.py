@@ -32,6 +32,7 @@ from pipeline.plan import SchemePlan, Setup, plan_for
 from pipeline.quantize import gguf_artifact
 from pipeline.quantize.job import (
     FALLBACK,
+    NO_KV_SCALES,
     NOT_RECOVERED,
     THIN,
     Artifact,
@@ -118,6 +119,9 @@ def quantize_into(
         findings.append(
             THIN.found(f"{tokens} tokens calibrate layers with {widest} inputs.", tokens=tokens)
         )
+    if job.kv_scales and not job.has_kv_scales:
+        message = f"{job.scheme} in the {job.format} format was made without KV scales."
+        findings.append(NO_KV_SCALES.found(message))
     out.mkdir(exist_ok=True)
     for damping in DAMPINGS:
         with tempfile.TemporaryDirectory(dir=out) as scratch:

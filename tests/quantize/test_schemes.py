@@ -67,10 +67,20 @@ def test_kv_scales_are_calibrated(merged, tmp_path):
     assert Checkpoint(artifact).config.get("quantization_config")["kv_cache_scheme"]
 
 
-def test_autoround_declares_no_kv_scales_since_it_calibrates_none(llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("scheme", "format", "has_scales"),
+    [
+        ("autoround", "compressed-tensors", False),
+        ("gptq", "native", False),
+        ("fp8", "native", True),
+    ],
+)
+def test_missing_kv_scales_are_reported(scheme, format, has_scales, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.quantize.modifiers.AUTOROUND_ITERATIONS", 1)
-    artifact = quantized(llama, tmp_path / "out", "autoround", kv_scales=True)
-    assert not Checkpoint(artifact).config.get("quantization_config").get("kv_cache_scheme")
+    job, out = Job(scheme=scheme, format=format, kv_scales=True), tmp_path / "out"
+    rules = [found.rule for found in quantize_into(llama, job, WINDOWS, out, Compute()).findings]
+    assert any(name.endswith("k_scale") for name in Checkpoint(out).tensors) == has_scales
+    assert ("kv-scales-left-out" in rules) != has_scales
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "native"])
