@@ -19,6 +19,7 @@ from torch import Tensor
 
 from pipeline.checkpoint import values
 from pipeline.checkpoint.folder import CONFIG, SINGLE, Checkpoint, copy_into
+from pipeline.checkpoint.source import fetch_model
 from pipeline.checkpoint.tensors import create_shard
 from pipeline.runtime.files import write_json
 
@@ -87,11 +88,12 @@ def widen_adapter(model: Path, adapter: Path, out: Path, times: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("model", help="a folder, or a name on the Hub")
     parser.add_argument("out", type=Path)
     parser.add_argument("--times", type=int, default=2)
     parser.add_argument("--adapter", type=Path, nargs=2, metavar=("ADAPTER", "ADAPTER_OUT"))
     given = parser.parse_args()
-    widen(given.model, given.out, given.times)
+    folder = fetch_model(given.model).folder
+    widen(folder, given.out, given.times)
     if given.adapter:
-        widen_adapter(given.model, *given.adapter, given.times)
+        widen_adapter(folder, *given.adapter, given.times)
