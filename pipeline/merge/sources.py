@@ -22,6 +22,9 @@ from pipeline.recipe import Adapter
 from pipeline.runtime.files import read_json
 
 QUANTIZED_NAME = re.compile(r"((-unsloth)?-bnb|-mlx)?-[2-8]bit(-dwq|-mlx)?$", re.I)
+HUB_CACHE_FOLDER = re.compile(
+    r"(?:^|[/\\])models--(?P<repo>[\w.-]+)[/\\]snapshots[/\\](?P<commit>\w+)[/\\]?$"
+)
 MAX_NAME_LENGTH = 255
 
 
@@ -51,9 +54,15 @@ class AdapterFiles:
         return self.weights_file.name == MLX_WEIGHTS
 
     @property
-    def base_name(self) -> str:
+    def recorded_base(self) -> str:
         """The model that it was trained on, as peft or mlx-lm recorded it."""
         return str(self.settings.get("base_model_name_or_path") or self.settings.get("model") or "")
+
+    @property
+    def base_name(self) -> str:
+        """The recorded base, or its hub id if that is a folder in the hub's cache."""
+        cached = HUB_CACHE_FOLDER.search(self.recorded_base)
+        return cached["repo"].replace("--", "/") if cached else self.recorded_base
 
     @property
     def other_weights(self) -> WeightFiles:
@@ -111,14 +120,17 @@ def own_base(adapter: AdapterFiles) -> str:
             f"{adapter.folder} was trained on {name}, and a sum can't be stored in its quantized "
             f"weights. Name the 16-bit model as the base, probably {QUANTIZED_NAME.sub('', name)}."
         )
-    is_folder = os.path.isdir(name)  # noqa: PTH112  Path.is_dir raises on a very long name
-    if not name or not (is_folder or (len(name) <= MAX_NAME_LENGTH and HUB_ID.fullmatch(name))):
+    recorded = adapter.recorded_base
+    if os.path.isdir(recorded):  # noqa: PTH112  Path.is_dir raises on a very long name
+        return recorded
+    if len(name) > MAX_NAME_LENGTH or not HUB_ID.fullmatch(name):
         raise BadInput(
             f"{adapter.folder / ADAPTER_CONFIG} names the base {name!r:.200}, which is not on this "
             "machine. Name the base yourself."
         )
-    revision = adapter.settings.get("revision")
-    return f"{name}@{revision}" if revision and not is_folder else name
+    cached = HUB_CACHE_FOLDER.search(recorded)
+    revision = cached["commit"] if cached else adapter.settings.get("revision")
+    return f"{name}@{revision}" if revision else name
 
 
 @dataclass(frozen=True)
