@@ -26,11 +26,14 @@ def pulled_and_served(out: Path, rows: Path) -> Iterator[str]:
     (published,) = (out / "artifacts" / "registry").iterdir()
     release = pull(str(published), out / "pulled")
     (profile,) = release.manifest.profiles
+    workload = profile.workload
+    if not workload.rate:  # a URL's default concurrency is a GPU's
+        workload = workload.model_copy(update={"concurrency": profile.measured.figures.streams})
     yield f"Pulled {', '.join(release.manifest.weights)}."
     with serve(release, out / "serve.log", port=0) as server:
         model = str(server.launch.model)
         served = bench_url(
-            server.endpoint.url, profile.workload, Tuning(), data=str(rows), tokenizer=model
+            server.endpoint.url, workload, Tuning(), data=str(rows), tokenizer=model
         ).measured
     accepted = served.figures.server and served.figures.server.acceptance_length
     yield (
