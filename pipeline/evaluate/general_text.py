@@ -44,6 +44,11 @@ class GeneralText(Record):
         return [Example(text=text) for text in self.texts]
 
 
+def longest_text(model: Path) -> int:
+    """The most tokens that a calibration window or a held-out row may have."""
+    return int(Checkpoint(model).config.get("max_position_embeddings", 2048))
+
+
 def general_tokens_needed(calibration: Calibration, quality: Quality, has_data: bool) -> int:
     share = calibration.general_share if has_data else 1.0
     to_calibrate = round(calibration.samples * share) * calibration.length
@@ -62,7 +67,7 @@ def sample_general_text(model: Path, tokens: int, seed: int, compute: Compute) -
 
     tokenizer = load_tokenizer(model, compute.trust_remote_code)
     stops = [*stop_ids(Checkpoint(model), tokenizer), *tokenizer.all_special_ids]
-    length = min(SAMPLE_TOKENS, Checkpoint(model).config.get("max_position_embeddings", 2048) // 2)
+    length = min(SAMPLE_TOKENS, longest_text(model) // 2)
     count = math.ceil(1.1 * tokens / length) + 2  # text may encode shorter than it was sampled
     prompts = [tokenizer.encode(OPENINGS[at % len(OPENINGS)]) for at in range(count)]
     loaded = load_writer(model, prompts, length, compute)
@@ -98,7 +103,7 @@ def build_corpus(
     `evaluation_rows` are held out in place of a share of `own`.
     """
     tokenizer = load_tokenizer(model, trust_remote_code)
-    longest = Checkpoint(model).config.get("max_position_embeddings", 2048)
+    longest = longest_text(model)
     length = min(calibration.length, longest)
 
     def tokens(examples: list[Example]) -> Iterator[Tokens]:

@@ -24,6 +24,7 @@ from pipeline.evaluate.drift_results import NO_USER_DATA
 from pipeline.evaluate.general_text import (
     build_corpus,
     general_tokens_needed,
+    longest_text,
     read_general,
     sample_general_text,
 )
@@ -222,7 +223,7 @@ def quantize(
     if job.is_gguf and (job.kv_scales or format == "native" or tp > 1):
         raise BadInput(f"--kv-scales, --format and --tp are for vLLM's schemes, not for {scheme}.")
     if job.is_gguf:  # so that no general text is sampled which the importance matrix won't read
-        length = min(settings.length, source.config.get("max_position_embeddings", 2048))
+        length = min(settings.length, longest_text(source.folder))
         samples = min(settings.samples, windows_for_importance(length))
         settings = settings.model_copy(update={"samples": samples, "length": length})
     if job.calibrates or not job.is_gguf:  # otherwise the converter's refusal comes first anyway

@@ -110,10 +110,14 @@ class Standings:
         latest = {one.trial.label: one for done in self._phase("search") for one in done.results}
         return contenders(self.context, list(latest.values()))
 
+    def _first_trials(self, candidate: str) -> list[TrialResult]:
+        return [one for one in self.rounds[0].results if one.trial.candidate == candidate]
+
     def _best_first_trial(self, candidate: str) -> TrialResult | None:
         """Without speculation, which only some artifacts were tried with."""
-        own = [one for one in self.rounds[0].results if one.trial.candidate == candidate]
-        own = [one for one in own if not drafting_of(self.context, one.trial)]
+        own = [
+            one for one in self._first_trials(candidate) if not drafting_of(self.context, one.trial)
+        ]
         return max(contenders(self.context, own), key=lambda one: one.merit, default=None)
 
     def _on_other_artifacts(self, trial: Trial) -> Iterator[Trial]:
@@ -142,8 +146,8 @@ class Standings:
 
     def _draft_clearly_gains(self, candidate: str) -> bool:
         """Whether the first round left the artifact far behind when it had no draft."""
-        own = [one for one in self.rounds[0].results if one.trial.candidate == candidate]
-        best = max((one.merit for one in contenders(self.context, own)), default=0)
+        own = contenders(self.context, self._first_trials(candidate))
+        best = max((one.merit for one in own), default=0)
         without = self._best_first_trial(candidate)
         return bool(without and best > DRAFT_CLEARLY_GAINS * without.merit)
 
