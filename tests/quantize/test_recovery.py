@@ -57,6 +57,7 @@ def text(merged, fine_tune):
     [
         ("awq", "compressed-tensors", {"weight_scale"}),
         ("awq", "native", {"scales"}),
+        ("gptq", "native", {"scales"}),
         ("autoround", "native", {"scales"}),  # in GPTQ's format, and with negative scales
     ],
 )
