@@ -61,7 +61,15 @@ def _preflight(run: Run) -> tuple[Inputs, Engines]:
     return inputs, engines
 
 
-def _prewarm_steps(run: Run, inputs: Inputs, candidates: list[CandidateReport]) -> None:
+def _prewarm_first_steps(run: Run, inputs: Inputs) -> None:
+    """Every other step waits for these, and planning takes as long as their imports."""
+    if inputs.adapters:
+        run.prewarm("merge", "pipeline.merge.stream")
+    if not run.recipe.calibration.general_data:
+        run.prewarm("general text", "pipeline.evaluate.generate")
+
+
+def _prewarm_later_steps(run: Run, inputs: Inputs, candidates: list[CandidateReport]) -> None:
     if inputs.adapters:
         run.prewarm("verify", "pipeline.merge.unmerged")
     if inputs.variants:
@@ -123,13 +131,14 @@ def _recover_and_gate(
 def single_target(run: Run, fresh: bool) -> Release | None:
     """None where the race is left to another machine."""
     inputs, engines = _preflight(run)
+    _prewarm_first_steps(run, inputs)
     candidates = call("plan", plan_candidates, run, inputs, engines)
     release = release_for_checks(run, engines)
 
     quantizing = bool(to_build(candidates))
     merging = submit("merge", merge_adapters, run, inputs)
     sampling = submit("general text", general_text, run, inputs, quantizing)
-    _prewarm_steps(run, inputs, candidates)
+    _prewarm_later_steps(run, inputs, candidates)
     merged = merging.result()
     tuned = call("check", check_merged, run, inputs, merged, release)
     corpus = call("split the data", split_data, run, inputs, tuned, sampled := sampling.result())

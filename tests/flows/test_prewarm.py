@@ -37,8 +37,7 @@ def test_steps_find_their_processes_and_none_outlives_the_run(project, prefect, 
         assert not marked(str(tmp_path))
         return {line for line in done.stderr.splitlines() if line.startswith("ahead")}
 
-    assert run() == {
-        f"ahead {step}" for step in ("verify", "reference", "quantize-fp8", "drift-fp8")
-    }
+    steps = ("merge", "general-text", "verify", "reference", "quantize-fp8", "drift-fp8")
+    assert run() == {f"ahead {step}" for step in steps}
     assert not run()  # every step is cached
     assert not list(max(tmp_path.glob("runs/*")).glob("logs/*"))
