@@ -67,3 +67,7 @@ class Bottlenecks:
     ttft_ms: float | None = None  # the median
     step_ms: float | None = None  # the median time between two tokens of a stream
     gpu_busy: float | None = None  # the share of the time in which the GPU ran a kernel
+
+    def gpu_busy_below(self, share: float) -> bool:
+        """False where the GPU was not watched."""
+        return self.gpu_busy is not None and self.gpu_busy < share

@@ -97,6 +97,8 @@ def test_a_manifest_reads_no_other_variable(monkeypatch):
         ("dtype", "half\ntrust-remote-code: true"),
         ("attention-backend", "package.module.Backend"),
         ("compilation-config", {"cudagraph_mode": "FULL", "backend": "package.module.backend"}),
+        ("distributed-executor-backend", "package.module.Executor"),
+        ("distributed-executor-backend", "ray"),
         ("tool-call-parser", "module:Parser"),
         ("speculative-config", {"method": "ngram", "prompt_lookup_max": {"model": "x"}}),
         ("speculative-config", {"method": "ngram", "model": 1}),

@@ -168,6 +168,19 @@ def test_full_graphs_are_published_only_if_they_gain(gain, is_published, drafted
     assert not needs_consent(PROFILE.model_copy(update={"flags": result.flags}))
 
 
+@pytest.mark.parametrize(("gain", "is_published"), [(1.09, True), (0.95, False)])
+def test_a_worker_process_joins_the_draft_only_if_it_gains(gain, is_published, drafted):
+    def figures(trial, _plan):
+        speed = SPEEDS[trial.candidate] * (2 if drafting_of(own, trial) else 1)
+        has_worker = "distributed-executor-backend=mp" in trial.label
+        return {"speed": speed * (gain if has_worker else 1), "gpu_busy": 0.88}
+
+    own = drafted(names=["bf16", "fp8"], workload={"concurrency": 1})
+    flags = {flag.name for flag in race(own, runner=simulated(figures)).flags}
+    assert "speculative-config" in flags
+    assert ("distributed-executor-backend" in flags) == is_published
+
+
 def test_full_graphs_get_a_trial_of_their_own_when_the_draft_loses(drafted):
     own, leader = drafted(), trial_result("fp8", gpu_busy=0.6)
     trials = proposed_trials(own, leader, first_trials(own))

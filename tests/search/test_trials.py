@@ -49,6 +49,7 @@ def test_the_plan_chooses_the_first_trials(gpu, workload, expected, context):
         ({}, {}, "max-num-batched-tokens"),
         ({}, {"gpu_busy": 0.7}, "stream-interval"),
         ({}, {"gpu_busy": 0.7}, "compilation-config"),
+        ({}, {"gpu_busy": 0.9}, "distributed-executor-backend"),
         ({"gpu": "A10", "workload": {"concurrency": 512}}, {}, "max-num-seqs"),
         ({"gpu": "4090", "target": {"count": 2}}, {}, "data-parallel-size"),
         ({"workload": {"objective": "latency"}}, {"ttft": 0.1}, "max-cudagraph-capture-size"),
@@ -95,6 +96,13 @@ def test_full_graphs_are_tried_where_they_can_run_and_gain(settings, seen, is_tr
     leader = trial_result("bf16", **{"gpu_busy": 0.6} | seen)
     trials = proposed_trials(context(**settings), leader, [])
     assert ("compilation-config" in flag_names(trials)) == is_tried
+
+
+@pytest.mark.parametrize(("gpus", "gpu_busy"), [(1, 0.95), (1, None), (2, 0.6)])
+def test_a_worker_process_is_not_tried_where_it_cannot_gain(gpus, gpu_busy, context):
+    leader = trial_result("fp8", gpu_busy=gpu_busy)
+    trials = proposed_trials(context(target={"count": gpus}), leader, [])
+    assert trials and "distributed-executor-backend" not in flag_names(trials)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "gemma3"])

@@ -79,7 +79,7 @@ def proposals(deployment: Deployment, seen: Bottlenecks) -> Iterator[list[Flag]]
         yield _flag("chunked-prefill-size", 2 * chunk, why)
     if not many or workload.goal != "throughput":
         return
-    if not workload.slo.tpot_ms and seen.gpu_busy is not None and seen.gpu_busy < SATURATED_GPU:
+    if not workload.slo.tpot_ms and seen.gpu_busy_below(SATURATED_GPU):
         why = f"Sending {STREAM_INTERVAL} tokens a chunk spares the host, which the GPU waits for."
         yield _flag("stream-interval", STREAM_INTERVAL, why)
     if (seen.prefix_hit_share or 0) >= SHARED_PREFIXES:

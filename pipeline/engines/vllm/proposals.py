@@ -17,6 +17,7 @@ from pipeline.engines.vllm.versions import KV_CACHE_FILLS_THE_GPU
 LEAST_BUDGET = 1024  # smaller steps leave the matrix units idle
 SHORT_STEP_MS = 20
 SATURATED_GPU = 0.97  # a GPU that is less busy than this spends time waiting for the host
+WORKER_GAINS_BELOW = 0.92  # a GPU that is busier leaves a worker process too little to gain
 STREAM_INTERVAL = 8
 USUAL_GRAPH, LARGEST_GRAPH = 512, 2048  # tokens in a step
 LONG_REQUEST = 512
@@ -62,14 +63,25 @@ def _fewer_chunks(deployment: Deployment, seen: Bottlenecks) -> Changes:
     """Only where the GPU waits for the host, and no limit says that someone reads along."""
     workload = deployment.recipe.workload
     unwatched = workload.goal == "throughput" and not workload.slo.tpot_ms
-    waits = seen.gpu_busy is not None and seen.gpu_busy < SATURATED_GPU
+    waits = seen.gpu_busy_below(SATURATED_GPU)
     if unwatched and waits and not deployment.has_few_streams:
         why = f"Sending {STREAM_INTERVAL} tokens a chunk spares the host, which the GPU waits for."
         yield _flag("stream-interval", STREAM_INTERVAL, why)
 
 
+def _worker_process(deployment: Deployment, seen: Bottlenecks) -> Changes:
+    """On one GPU, vLLM schedules and launches on one thread. On several, it has workers anyway."""
+    waits = seen.gpu_busy_below(WORKER_GAINS_BELOW)
+    if waits and deployment.recipe.target.count == 1:
+        why = (
+            "The GPU waits for the host. A worker process launches each step on a core of its own, "
+            "while the next one is scheduled."
+        )
+        yield _flag("distributed-executor-backend", "mp", why)
+
+
 def _full_graphs(deployment: Deployment, seen: Bottlenecks) -> Changes:
-    waits = seen.gpu_busy is not None and seen.gpu_busy < HOST_BOUND_BELOW
+    waits = seen.gpu_busy_below(HOST_BOUND_BELOW)
     if waits and (flags := full_graph_flags(deployment, SHORT_STEP_MS, seen.preempted)):
         yield flags
 
@@ -148,6 +160,7 @@ def by_measurement(
     yield from _token_budget(deployment, seen)
     yield from _fewer_chunks(deployment, seen)
     yield from _full_graphs(deployment, seen)
+    yield from _worker_process(deployment, seen)
     if deployment.has_few_streams:
         yield from _for_few_streams(deployment, seen)
     unshared = seen.prefix_hit_share is not None and seen.prefix_hit_share < 0.01

@@ -102,6 +102,8 @@ def is_inert_flag(name: str, value: object) -> bool:
         return "method" in value and all(_is_inert_speculation(*pair) for pair in value.items())
     if name == COMPILATION:  # its other keys can name a backend or a pass to import
         return any(value == {MODE: mode} for mode in GRAPH_MODES)
+    if name == "distributed-executor-backend":  # others name a class, or join a cluster
+        return value in ("mp", "uni")
     if name == LORA_MODULES and isinstance(value, list):  # only the release's own adapters
         names = [str(one).partition("=")[0] for one in value]
         return all(re.fullmatch(r"\w[\w.-]*", one) for one in names) and value == [
