@@ -143,7 +143,7 @@ class Mlflow(Registry):
         number = self.client.get_registered_model(self.name).aliases.get(alias)
         if (previous := f"v{number}" if number else None) == label:
             return
-        self.client.set_registered_model_alias(self.name, alias, label[1:])
+        self._set_alias(alias, label[1:])
         with self.recording(alias):
             move = next_move(earlier, alias, previous, label).model_dump_json()
             self.client.set_model_version_tag(self.name, label[1:], MOVE + uuid.uuid4().hex, move)
@@ -174,6 +174,15 @@ class Mlflow(Registry):
         self._upload(run.run_id, release)
         self.client.set_tag(run.run_id, NUMBER, label[1:])
         self.client.set_model_version_tag(self.name, label[1:], RESTORED_RUN, run.run_id)
+
+    def _set_alias(self, alias: str, number: str) -> None:
+        """Two first promotions may both insert the alias. The refused one then moves it."""
+        try:
+            self.client.set_registered_model_alias(self.name, alias, number)
+        except MlflowException as error:
+            if error.error_code != "BAD_REQUEST":
+                raise
+            self.client.set_registered_model_alias(self.name, alias, number)
 
     def _signature_path(self, label: str) -> str:
         """One run can be the source of several versions, even of different models."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities.model_registry.model_version_search import ModelVersionSearch
-from mlflow.protos.databricks_pb2 import RESOURCE_DOES_NOT_EXIST
+from mlflow.protos.databricks_pb2 import BAD_REQUEST, RESOURCE_DOES_NOT_EXIST
 from mlflow.store._unity_catalog.registry import rest_store as unity_catalog
 
 from pipeline.errors import BadInput, EnvironmentFailure
@@ -112,6 +112,30 @@ def test_a_label_is_never_used_twice(client, name, address, releases):
     client.delete_registered_model(name)
     assert publish(releases[2].path, address).reference == f"{address}@v3"
     assert [one.version for one in client.search_model_versions(f"name = '{name}'")] == ["3"]
+
+
+@pytest.mark.parametrize("refusals", [1, 2])
+def test_an_alias_that_another_promotion_just_created_is_moved(
+    client, name, address, releases, monkeypatch, refusals
+):
+    set_alias, calls = MlflowClient.set_registered_model_alias, []
+
+    def refuse(self, model, alias, version):
+        calls.append(version)
+        if len(calls) > refusals:
+            return set_alias(self, model, alias, version)
+        set_alias(self, model, alias, "1")
+        raise MlflowException("UNIQUE constraint failed", BAD_REQUEST)
+
+    for release in releases[:2]:
+        publish(release.path, address)
+    monkeypatch.setattr(MlflowClient, "set_registered_model_alias", refuse)
+    if refusals == 1:
+        promote(f"{address}@v2", "production")
+        assert client.get_registered_model(name).aliases == {"production": "2"}
+    else:
+        with pytest.raises(EnvironmentFailure, match="UNIQUE"):
+            promote(f"{address}@v2", "production")
 
 
 def test_a_resumed_upload_replaces_a_wrong_file_of_the_right_size(
