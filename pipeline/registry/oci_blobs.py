@@ -2,35 +2,17 @@
 
 import hashlib
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 from urllib.parse import urljoin
 
-from pipeline.registry.oci_session import ErrorStatus, Session, is_transient
+from pipeline.registry.oci_session import ErrorStatus, Retries, Session, is_transient
 from pipeline.runtime.files import FileDigest
 
 CHUNK_BYTES = 64 * 2**20
 READ_BYTES = 2**20
-PAUSES_SECONDS = (0.2, 1.0, 3.0)
 BINARY = {"Content-Type": "application/octet-stream"}
-
-
-@dataclass
-class Retries:
-    """The retries of one transfer. Their count starts again whenever the transfer gets further."""
-
-    furthest: int = 0
-    used: int = 0
-
-    def wait_or_raise(self, error: OSError, position: int) -> None:
-        if position > self.furthest:
-            self.furthest, self.used = position, 0
-        if not is_transient(error) or self.used == len(PAUSES_SECONDS):
-            raise error
-        time.sleep(PAUSES_SECONDS[self.used])
-        self.used += 1
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.registry.oci_session import ErrorStatus, Session
+from pipeline.registry.oci_session import ErrorStatus, Retries, Session
 from pipeline.runtime.cache import cache_folder
 
 IMAGE = "application/vnd.oci.image.manifest.v1+json"
@@ -101,5 +101,11 @@ class Images:
             raise UnreadableImage(f"{tag} does not name a valid image manifest") from None
 
     def write(self, tag: str, content: bytes) -> None:
-        self.api.call("PUT", f"manifests/{tag}", data=content, headers={"Content-Type": IMAGE})
+        headers, retries = {"Content-Type": IMAGE}, Retries()
+        while True:
+            try:
+                self.api.call("PUT", f"manifests/{tag}", data=content, headers=headers)
+                break
+            except OSError as error:
+                retries.wait_or_raise(error)
         _remember(content)

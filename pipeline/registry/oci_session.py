@@ -2,6 +2,8 @@
 
 import base64
 import re
+import time
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -16,6 +18,7 @@ except ImportError:
 
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 600
+PAUSES_SECONDS = (0.2, 1.0, 3.0)
 # A registry answers 500 to a read of a blob or tag that another publisher is just writing.
 REREADS = requests.adapters.Retry(
     total=4,
@@ -37,13 +40,31 @@ class ErrorStatus(OSError):
         request = f"{answer.request.method} {urlsplit(answer.url).path}"
         super().__init__(f"{request} answered {answer.status_code}: {answer.text[:200]}")
         self.status: int = answer.status_code
+        self.misses_a_blob = "MANIFEST_BLOB_UNKNOWN" in answer.text
 
 
 def is_transient(error: OSError) -> bool:
     """Whether the same request may succeed if it is sent again."""
     if isinstance(error, ErrorStatus):
-        return error.status in (408, 429, 500, 502, 503, 504)
+        # A blob is unknown for a moment while another publisher writes it again.
+        return error.misses_a_blob or error.status in (408, 429, 500, 502, 503, 504)
     return isinstance(error, requests.RequestException)
+
+
+@dataclass
+class Retries:
+    """The retries of one transfer. Their count starts again whenever the transfer gets further."""
+
+    furthest: int = 0
+    used: int = 0
+
+    def wait_or_raise(self, error: OSError, position: int = 0) -> None:
+        if position > self.furthest:
+            self.furthest, self.used = position, 0
+        if not is_transient(error) or self.used == len(PAUSES_SECONDS):
+            raise error
+        time.sleep(PAUSES_SECONDS[self.used])
+        self.used += 1
 
 
 class Session:

@@ -67,7 +67,7 @@ def proxy(server, tmp_path, monkeypatch):
     monkeypatch.setenv("TUNESHIP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     (tmp_path / "config.json").write_text("{}")
-    monkeypatch.setattr(oci_blobs, "PAUSES_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(oci_session, "PAUSES_SECONDS", (0, 0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
         relay.registry, relay.seen, relay.fault = server, [], lambda request: False
         relay.place = f"127.0.0.1:{relay.server_port}/acme/{uuid.uuid4().hex}"
@@ -202,6 +202,32 @@ def test_an_upload_outlasts_a_broken_chunk(registry, proxy, small_chunks, arrive
     assert registry.blobs.is_intact(uploaded(registry)[0])
     if not arrives:  # after part of a chunk, version 2 of this registry drops the upload
         assert chunk_starts(proxy) == [0, 1, 2, 3, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("code", "refusals", "attempts"),
+    [("MANIFEST_BLOB_UNKNOWN", 1, 2), ("MANIFEST_BLOB_UNKNOWN", 9, 4), ("MANIFEST_INVALID", 9, 1)],
+)
+def test_a_tag_waits_for_a_blob_that_another_publisher_is_writing(
+    registry, proxy, tmp_path, code, refusals, attempts
+):
+    def writes():
+        return sum(method == "PUT" and "/manifests/" in path for method, path, _ in proxy.seen)
+
+    def refuse(request):
+        if request.command != "PUT" or "/manifests/" not in request.path or writes() > refusals:
+            return False
+        request.body()
+        request.reply(400, content=json.dumps({"errors": [{"code": code}]}).encode())
+        return True
+
+    proxy.fault, release = refuse, release_in(tmp_path / "release")
+    if refusals < attempts:
+        assert [registry.add(release)] == [one.label for one in registry.versions()]
+    else:
+        with pytest.raises(OSError, match=code):
+            registry.add(release)
+    assert writes() == attempts
 
 
 def test_a_registry_that_refuses_chunks_gets_whole_files(registry, proxy, small_chunks):
