@@ -29,7 +29,7 @@ from pipeline.engines.protocol import Engine, Startup
 from pipeline.record import Record
 from pipeline.runtime.files import read_json, write_json
 from pipeline.runtime.hardware import GIB, Device, this_machine
-from pipeline.runtime.supervised_process import free_port
+from pipeline.runtime.ports import free_port
 
 BEFORE_PROFILING = "world_size=1 rank=0"  # the worker's imports are done, and nothing is measured
 TOLERANCES = {"weights_bytes": 0.05, "kv_bytes": 0.10, "kv_tokens": 0.10}

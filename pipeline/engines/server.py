@@ -17,9 +17,9 @@ from pipeline.engines.protocol import Engine, Startup
 from pipeline.errors import EnvironmentFailure
 from pipeline.runtime import progress
 from pipeline.runtime.cache import cache_folder
-from pipeline.runtime.supervised_process import SupervisedProcess, free_port
+from pipeline.runtime.ports import LOOPBACK, reserved_port
+from pipeline.runtime.supervised_process import SupervisedProcess
 
-LOOPBACK = "127.0.0.1"
 START_SECONDS = 1800
 DYING_SECONDS = 10
 IDLE_POLL_SECONDS, MOST_IDLE_POLLS = 0.05, 40
@@ -34,7 +34,7 @@ def server_log(purpose: str) -> Path:
         return Path(log.name)
 
 
-def _require_free(host: str, port: int) -> int:
+def _require_free(host: str, port: int) -> None:
     """Two engines can share a port without a word, and they then split the requests."""
     try:
         socket.create_server(
@@ -44,7 +44,6 @@ def _require_free(host: str, port: int) -> int:
         raise EnvironmentFailure(
             f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port."
         ) from None
-    return port
 
 
 class Server:
@@ -54,7 +53,11 @@ class Server:
         self, engine: Engine, launch: LaunchSpec, log: Path, host: str | None = None, port: int = 0
     ) -> None:
         private, host = host is None, host or LOOPBACK
-        port = _require_free(host, port) if port else free_port()
+        self._reservation = ExitStack()
+        if port:
+            _require_free(host, port)
+        else:
+            port = self._reservation.enter_context(reserved_port())
         command = engine.server_command(launch, host, port, private)
         reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         address = f"[{reachable}]" if ":" in reachable else reachable
@@ -134,6 +137,7 @@ class Server:
 
     def stop(self) -> None:
         self.process.stop()
+        self._reservation.close()
 
     def __enter__(self) -> Self:
         return self

@@ -19,7 +19,8 @@ from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.redaction import redact, remember
 from pipeline.runtime import progress
 from pipeline.runtime.cache import cache_folder
-from pipeline.runtime.supervised_process import SupervisedProcess, free_port
+from pipeline.runtime.ports import free_port
+from pipeline.runtime.supervised_process import SupervisedProcess
 
 START_SECONDS = 300
 # As Prefect sets them for its own ephemeral server, which would outlive a killed run.

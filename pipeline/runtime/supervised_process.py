@@ -8,7 +8,6 @@ ends the command's whole process group.
 import ctypes
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -60,11 +59,6 @@ class SupervisedProcess:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def _end_with_guard() -> None:

@@ -18,7 +18,7 @@ from pipeline.engines.lookup import DEFAULT_ENGINE
 from pipeline.errors import BadInput
 from pipeline.recipe import Slo, Tuning, Workload
 from pipeline.runtime.hardware import this_machine
-from pipeline.runtime.supervised_process import free_port
+from pipeline.runtime.ports import free_port
 from pipeline.search.single_server import bench_release
 from tests.releases import release_in
 from tests.servers import until

@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -22,6 +23,7 @@ from pipeline.manifest.environment import command_for_serving
 from pipeline.manifest.launch_command import container_image, engine_of, shell_program
 from pipeline.manifest.serve import warm_up_as_measured
 from pipeline.redaction import redact
+from pipeline.runtime import ports
 from pipeline.runtime.hardware import this_machine
 from tests.releases import release_in
 
@@ -50,6 +52,17 @@ def started(llama, tmp_path):
             yield server
 
     return start
+
+
+def test_servers_that_start_together_never_share_a_port(llama, tmp_path, monkeypatch):
+    with ports.reserved_port() as first, ports.reserved_port() as second:
+        monkeypatch.setattr(ports, "_unused_tcp_port", iter([first, first, second]).__next__)
+    engine, launch = (
+        found(f"{QUIRKY} {PLACES}"),
+        LaunchSpec("mine", "bot", {"model": llama}, {}, {}),
+    )
+    with start_servers([(engine, launch, tmp_path / log) for log in "ab"], 60) as servers:
+        assert [urlsplit(one.endpoint.url).port for one in servers] == [first, second]
 
 
 def answered(server, request):

@@ -9,7 +9,7 @@ import yaml
 
 from pipeline.flows import single_target, tasks
 from pipeline.runtime.hardware import local_cpu
-from pipeline.runtime.supervised_process import free_port
+from pipeline.runtime.ports import free_port
 from pipeline.steps.run import Run
 from tests import tiny
 from tests.servers import BIN, running

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from pipeline.runtime.supervised_process import free_port
+from pipeline.runtime.ports import free_port
 from tests.registry.hub_stand_in import TOKEN, Hub
 from tests.servers import BIN, running
 

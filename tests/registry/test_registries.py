@@ -12,7 +12,7 @@ from pipeline.errors import BadInput, EnvironmentFailure, Rejected
 from pipeline.registry import check_access, promote, publish, pull, release_of, versions
 from pipeline.registry.address import for_reference
 from pipeline.runtime.files import digest_file
-from pipeline.runtime.supervised_process import free_port
+from pipeline.runtime.ports import free_port
 from tests.releases import key_pair, overwrite, release_in, release_with_draft_in
 from tests.servers import dropping
 

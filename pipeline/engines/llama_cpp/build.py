@@ -13,7 +13,7 @@ from pipeline.engines.llama_cpp.programs import SERVER, Program
 from pipeline.engines.protocol import Origin
 from pipeline.errors import EnvironmentFailure
 from pipeline.runtime.hardware import Device
-from pipeline.runtime.supervised_process import free_port
+from pipeline.runtime.ports import free_port
 
 GPU_LINE = re.compile(r"^\s*((?:CUDA|ROCm|Vulkan|SYCL)\d+): ", re.M)
 BUILD_YOUR_OWN = "For fair figures, build llama.cpp on this machine and put it on PATH."
