@@ -19,7 +19,7 @@ from pipeline.errors import BadInput, EnvironmentFailure
 from pipeline.redaction import redact, remember
 from pipeline.runtime import progress
 from pipeline.runtime.cache import cache_folder
-from pipeline.runtime.ports import free_port
+from pipeline.runtime.ports import reserved_port
 from pipeline.runtime.supervised_process import SupervisedProcess
 
 START_SECONDS = 300
@@ -68,7 +68,7 @@ def prefect_server(log: Path) -> Iterator[None]:
         require_own_server("A run")
         yield
         return
-    home, port, login = cache_folder() / "prefect", free_port(), f"tuneship:{secrets.token_hex()}"
+    home, login = cache_folder() / "prefect", f"tuneship:{secrets.token_hex()}"
     home.mkdir(parents=True, exist_ok=True)
     env = (
         os.environ
@@ -83,19 +83,11 @@ def prefect_server(log: Path) -> Iterator[None]:
         "--log-level",
         "warning",
     ]
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "uvicorn",
-        *app,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    url = f"http://127.0.0.1:{port}/api"
     with ExitStack() as stack:
+        port = stack.enter_context(reserved_port())
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        command = [sys.executable, "-P", "-m", "uvicorn", *app, *address]
+        url = f"http://127.0.0.1:{port}/api"
         with progress.stage("start Prefect"), FileLock(home / "migration.lock"):
             _wait(stack.enter_context(SupervisedProcess(command, env, log)), url)
         direct = ",".join(
