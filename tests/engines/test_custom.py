@@ -57,10 +57,8 @@ def started(llama, tmp_path):
 def test_servers_that_start_together_never_share_a_port(llama, tmp_path, monkeypatch):
     with ports.reserved_port() as first, ports.reserved_port() as second:
         monkeypatch.setattr(ports, "_unused_tcp_port", iter([first, first, second]).__next__)
-    engine, launch = (
-        found(f"{QUIRKY} {PLACES}"),
-        LaunchSpec("mine", "bot", {"model": llama}, {}, {}),
-    )
+    engine = found(f"{QUIRKY} {PLACES}")
+    launch = LaunchSpec("mine", "bot", {"model": llama}, {}, {})
     with start_servers([(engine, launch, tmp_path / log) for log in "ab"], 60) as servers:
         assert [urlsplit(one.endpoint.url).port for one in servers] == [first, second]
 
